@@ -1,0 +1,151 @@
+"""Builds expressions as one would write them on n-dimensional arrays."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dist_convert.graph.nodes import (
+    Cast,
+    Concat,
+    Constant,
+    Expr,
+    Map,
+    MatMul,
+    Operation,
+    Quantize,
+    Reduce,
+    Reshape,
+    Rotate,
+    Runs,
+    Select,
+    Shape,
+    Source,
+    TensorScale,
+    Transpose,
+)
+from dist_convert.kernels.dtypes import FLOAT32, Array, DType
+from dist_convert.kernels.rotation import Rotation
+from dist_convert.kernels.scheme import Scheme
+
+_MOVES = (Reshape, Select, Concat, Transpose)
+
+
+def constant(values: ArrayLike, dtype: DType | None = None) -> Constant:
+    array = np.asarray(values, dtype)
+    return Constant(array.tobytes(), array.shape, array.dtype)
+
+
+def reshape(x: Expr, shape: Shape) -> Expr:
+    return x if x.shape == shape else Reshape(x, shape)
+
+
+def runs_of(indices: Array) -> Runs:
+    flat = indices.reshape(-1)
+    if not flat.size:
+        return ()
+    starts = np.flatnonzero(np.diff(flat, prepend=flat[0]) != 1)
+    stops = flat[np.append(starts[1:], flat.size) - 1] + 1
+    return tuple(zip(flat[starts].tolist(), stops.tolist()))
+
+
+def _row_numbers(x: Expr) -> Array:
+    return np.arange(x.rows).reshape(x.shape[:-1])
+
+
+def _choose_rows(x: Expr, numbers: Array) -> Expr:
+    return reshape(Select(x, 0, runs_of(numbers)), (*numbers.shape, x.columns))
+
+
+def row_range(x: Expr, start: int, stop: int) -> Expr:
+    return Select(x, 0, ((start, stop),))
+
+
+def take(x: Expr, axis: int, indices: Sequence[int] | Array) -> Expr:
+    if axis == len(x.shape) - 1:
+        return reshape(Select(x, 1, runs_of(np.asarray(indices))), (*x.shape[:-1], len(indices)))
+    return _choose_rows(x, _row_numbers(x).take(np.asarray(indices, int), axis))
+
+
+def swap_axes(x: Expr, first: int, second: int) -> Expr:
+    last = len(x.shape) - 1
+    if first == second:
+        return x
+    if last not in (first, second):
+        return _choose_rows(x, _row_numbers(x).swapaxes(first, second))
+    if last == 1:
+        return Transpose(x)
+    column = swap_axes(reshape(x, (*x.shape, 1)), first, second)
+    return reshape(column, column.shape[:-1])
+
+
+def concat(parts: Sequence[Expr], axis: int = 0) -> Expr:
+    """Parts of different float types are joined as float32."""
+    if len({part.dtype for part in parts}) > 1:
+        parts = [cast(part, FLOAT32) for part in parts]
+    shape = parts[0].shape
+    joined = (*shape[:axis], sum(part.shape[axis] for part in parts), *shape[axis + 1 :])
+    if axis == 0 and len(shape) > 1:
+        return reshape(Concat(tuple(parts), 0), joined)
+    outer = math.prod(shape[:axis])
+    return reshape(Concat(tuple(reshape(part, (outer, part.size // outer)) for part in parts), 1), joined)
+
+
+def _is_provisional(x: Expr) -> bool:
+    return (
+        x.provisional
+        if isinstance(x, Cast)
+        else isinstance(x, _MOVES) and any(map(_is_provisional, x.inputs))
+    )
+
+
+def cast(x: Expr, dtype: DType) -> Expr:
+    """Rounds to a type. What a transform computed is rounded once, from its float32 values."""
+    if x.dtype == dtype:
+        return x
+    if not _is_provisional(x):
+        return Cast(x, dtype)
+    if isinstance(x, Cast):
+        return Cast(x.x, dtype, provisional=True)
+    return x.map_inputs(lambda part: cast(part, dtype))
+
+
+def provisionally(result: Expr, like: Expr) -> Expr:
+    """The float32 result of a transform, in the type of the tensor that it replaces."""
+    return Cast(
+        reshape(result, like.shape) if result.size == like.size else result, like.dtype, provisional=True
+    )
+
+
+def apply(operation: Operation, *operands: Expr | float) -> Expr:
+    exact = tuple(cast(x, FLOAT32) if isinstance(x, Expr) else constant(x, FLOAT32) for x in operands)
+    result = Map(operation, exact)
+    return reshape(result, exact[0].shape) if result.size == exact[0].size else result
+
+
+def matmul(left: Expr, right: Expr) -> Expr:
+    return MatMul(cast(left, FLOAT32), cast(right, FLOAT32))
+
+
+def rotate(x: Expr, axis: int, rotation: Rotation) -> Expr:
+    return reshape(Rotate(cast(x, FLOAT32), axis, rotation), x.shape)
+
+
+def as_column(x: Expr) -> Expr:
+    return reshape(x, (x.size, 1))
+
+
+def tensor_scale(members: Iterable[Expr], scheme: Scheme) -> Expr:
+    """The scale that a set of matrices shares."""
+    matrices = list(members)
+    return TensorScale(tuple(Reduce(x, "peak") for x in matrices), scheme, matrices[0].dtype)
+
+
+def quantize(x: Expr, scheme: Scheme, scale: Expr | None = None) -> dict[str, Expr]:
+    return {part: Quantize(x, scheme, scale, part) for part in scheme.layout(x.rows, x.columns, x.dtype)}
+
+
+def source_names(x: Expr) -> tuple[str, ...]:
+    """The source tensors that an expression reads. Ask before rewriting, which joins neighbours."""
+    return tuple(dict.fromkeys([leaf.name for leaf in x.walk() if isinstance(leaf, Source)]))

@@ -1,0 +1,193 @@
+"""The validated job. Its fields are the options, the job-file keys and the Python keywords."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from dist_convert.errors import Refusal, redact, refuse_if, remember_secrets
+
+
+def _keyword(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _hyphenated(value: object) -> object:
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str | os.PathLike) else [] if value is None else value
+
+
+def _path_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _quantization(value: object) -> object:
+    return None if _keyword(value) == "none" else _keyword(value)
+
+
+Location = Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
+Locations = Annotated[tuple[Location, ...], BeforeValidator(_listed)]
+Patterns = Annotated[
+    tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...], BeforeValidator(_listed)
+]
+Count = Annotated[int, Field(ge=1, le=65536)]
+FormatName = Annotated[
+    Literal["ctranslate2", "compressed-tensors", "mlc", "safetensors"], BeforeValidator(_hyphenated)
+]
+
+
+class Section(BaseModel):
+    """A part of a job, whose unknown keys are refused with the nearest right one."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        spelled = {str(key).lower().replace("-", "_"): value for key, value in given.items()}
+        if len(spelled) < len(given):
+            raise ValueError("a key is given in two spellings")
+        problems = []
+        for key in sorted(spelled.keys() - cls.model_fields.keys()):
+            [nearest] = difflib.get_close_matches(key, cls.model_fields, n=1, cutoff=0)
+            problems.append(f"unknown key '{key}'; did you mean '{nearest}'?")
+        if problems:
+            raise ValueError(" ".join(problems))
+        return spelled
+
+
+class SchemeGroup(Section):
+    """One compressed-tensors scheme and the modules that get it."""
+
+    quantization: Annotated[str, BeforeValidator(_keyword)]
+    targets: Patterns = ("Linear",)
+    group_size: Count | None = None
+
+
+class TransformArgs(Section):
+    """Where a transform's matrix is applied."""
+
+    targets: Patterns
+    location: Annotated[
+        Literal["weight_input", "weight_output", "input", "output", "q_attn", "k_cache"],
+        BeforeValidator(_keyword),
+    ]
+    inverse: bool = False
+    ignore: Patterns = ()
+
+    @property
+    def online(self) -> bool:
+        return not self.location.startswith("weight_")
+
+
+class TransformScheme(Section):
+    """One matrix per size, and the places that share it."""
+
+    type: Annotated[Literal["hadamard", "random-hadamard", "random-matrix"], BeforeValidator(_hyphenated)]
+    apply: tuple[TransformArgs, ...] = ()
+    head_dim: Count | None = None
+    randomize: bool = False
+    precision: Literal["torch.float32"] = "torch.float32"
+    requires_grad: Literal[False] = False
+
+
+class TransformConfig(Section):
+    """Transforms in the schema of compressed-tensors, run in order."""
+
+    config_groups: dict[Annotated[str, Field(pattern=r"^\w*$")], TransformScheme]
+
+
+class Job(Section):
+    """One conversion."""
+
+    source: Location = Field(description="a folder, an fsspec URL or a Hugging Face id")
+    output: Location | None = Field(None, description="a folder or an fsspec URL")
+    to: FormatName = Field(
+        "ctranslate2", description="ctranslate2 (default), compressed-tensors, mlc or safetensors"
+    )
+    quantization: Annotated[str | None, BeforeValidator(_quantization)] = Field(
+        None, description="a type, scheme or mode of the format, such as int8, W4A16 or q4f16_1"
+    )
+    group_size: Count | None = Field(None, description="weights per scale, for integer group schemes")
+    targets: Patterns = Field((), description="modules to quantize: a name, re:REGEX or Linear")
+    ignore: Patterns = Field((), description="modules to keep in float, beside the defaults")
+    schemes: tuple[SchemeGroup, ...] = Field((), description="several schemes, each with its targets")
+    max_shard_size: Annotated[ByteSize, Field(ge=1)] | None = Field(
+        None, description="size limit of a safetensors file (default 5GB)"
+    )
+
+    adapter: Locations = Field((), description="a PEFT adapter to merge: a folder, URL or Hugging Face id")
+    rotate: bool = Field(False, description="fold the norms and rotate before quantizing")
+    transform_config: TransformConfig | None = Field(None, description="transforms, as in compressed-tensors")
+    seed: int = Field(0, ge=0, lt=2**32, description="seed of every random matrix (default 0)")
+    activation_scales: Location | None = Field(None, description="SmoothQuant activation scales (.pt)")
+
+    pipeline_stages: Count = Field(1, description="pipeline stages that the model will be served on")
+    tensor_parallel: Count = Field(1, description="tensor-parallel ranks that the model will be served on")
+    preshard: bool = Field(False, description="store each tensor-parallel rank's records apart (mlc)")
+    system_message: str | None = Field(None, description="default system message of the chat template (mlc)")
+    conv_template: Location | None = Field(None, description="JSON file with a conversation template (mlc)")
+
+    revision: str | None = Field(None, description="branch, tag or commit of a Hugging Face source")
+    copy_files: Locations = Field((), description="further files of the source to copy")
+    vocab_mapping: Location | None = Field(None, description="vocabulary mapping file (ctranslate2)")
+    trust_remote_code: bool = Field(False, description="run Python code that comes with the source")
+
+    force: bool = Field(False, description="replace a different model at the output")
+    ray: str | None = Field(
+        None, description="a Ray address, 'local' for a private Ray, or 'off' for threads"
+    )
+    workers: Count | None = Field(None, description="default: the CPUs of the machine or cluster")
+    part_size: Annotated[ByteSize, Field(ge=4096, le=5 << 30, multiple_of=4096)] | None = Field(
+        None, description="bytes written and journalled at a time (default: chosen for the store)"
+    )
+    stall_timeout: float = Field(
+        300, gt=0, description="seconds until a silent actor is replaced (default 300)"
+    )
+    source_options: dict[str, Any] = Field({}, repr=False, description="fsspec options of the source")
+    output_options: dict[str, Any] = Field({}, repr=False, description="fsspec options of the output")
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """Validates a mapping, refusing with all its faults at once."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = [
+                f"{'.'.join(map(str, fault['loc'])) or 'job'}: {fault['msg'].removeprefix('Value error, ')}"
+                for fault in error.errors(include_input=False)
+            ]
+        refuse_if(problems)
+        raise Refusal("the job is not valid")
+
+    def model_post_init(self, context: Any) -> None:
+        remember_secrets({"source": self.source_options, "output": self.output_options})
+
+    def recipe(self) -> dict[str, Any]:
+        """The settings that decide the output's bytes: no defaults, and no secrets."""
+        settings = self.model_dump(mode="json", exclude=_HOW_TO_RUN, exclude_defaults=True)
+        for key in _LOCATIONS & settings.keys():
+            value = settings[key]
+            settings[key] = [redact(item) for item in value] if isinstance(value, list) else redact(value)
+        return settings
+
+
+_HOW_TO_RUN = {
+    "output", "force", "ray", "workers", "part_size", "stall_timeout", "source_options", "output_options",
+}  # fmt: skip
+_LOCATIONS = {"source", "adapter", "activation_scales", "conv_template", "vocab_mapping"}

@@ -1,0 +1,1 @@
+"""Compiled loops over arrays. Importing this package does not import numba; the first call does."""

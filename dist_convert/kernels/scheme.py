@@ -1,0 +1,105 @@
+"""A quantization scheme: a formula, and the shapes of what it stores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dist_convert.kernels import grouped
+from dist_convert.kernels.dtypes import FLOAT32, INT32, UINT8, UINT32, Array, DType, carrier
+from dist_convert.kernels.floats import NotFinite
+from dist_convert.kernels.formulas import Formula
+
+ZEROS_PER_WORD = 8
+_NIBBLE_SHIFTS = np.arange(0, 32, 4, dtype=UINT32)[:, None]
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+class Stored(NamedTuple):
+    """One array of a quantized matrix. Each of its rows stands for `row_step` rows of weights."""
+
+    shape: tuple[int, int]
+    dtype: DType
+    row_step: int
+
+
+@dataclass(frozen=True)
+class Scheme:
+    formula: Formula
+    bits: int
+    data_dtype: DType
+    group: int = 0
+    """Columns that share a scale; 0 for the whole row."""
+    block_rows: int = 1
+    scale_dtype: DType | None = None
+    """None for the type of the weights."""
+    asymmetric: bool = False
+
+    @property
+    def row_step(self) -> int:
+        return ZEROS_PER_WORD if self.asymmetric else self.block_rows
+
+    def layout(self, rows: int, columns: int, dtype: DType) -> dict[str, Stored]:
+        """The arrays "data", "scale" and, if asymmetric, "zero"."""
+        groups = ceil_div(columns, self.group) if self.group else 1
+        per_item = 8 * self.data_dtype.itemsize // self.bits
+        padded = groups * self.group if self.group and per_item > 1 else columns
+        scale_dtype = dtype if self.scale_dtype is None else self.scale_dtype
+        stored = {
+            "data": Stored((rows, ceil_div(padded, per_item)), self.data_dtype, 1),
+            "scale": Stored((ceil_div(rows, self.block_rows), groups), scale_dtype, self.block_rows),
+        }
+        if self.asymmetric:
+            stored["zero"] = Stored((ceil_div(rows, ZEROS_PER_WORD), groups), INT32, ZEROS_PER_WORD)
+        return stored
+
+    def quantize(self, tile: Array, tensor_scale: float) -> dict[str, Array]:
+        rows, columns = tile.shape
+        out = {name: np.empty(s.shape, s.dtype) for name, s in self.layout(rows, columns, tile.dtype).items()}
+        words = self._words(out["data"])
+        blocks, groups = out["scale"].shape
+        zeros = np.zeros((blocks, groups if self.asymmetric else 1), FLOAT32)
+        finite = grouped.quantizer(self.formula, self.bits, self.group, self.block_rows, self.asymmetric)(
+            carrier(tile), np.float32(tensor_scale), words, carrier(out["scale"]), zeros,
+            np.empty(groups, INT32), np.empty(groups, INT32), np.empty(groups, FLOAT32),
+            *self._row_buffers(words, groups),
+        )  # fmt: skip
+        if not finite:
+            raise NotFinite
+        if self.asymmetric:
+            nibbles = np.zeros((len(out["zero"]) * ZEROS_PER_WORD, groups), UINT32)
+            nibbles[:rows] = zeros + 8
+            packed = np.bitwise_or.reduce(
+                nibbles.reshape(-1, ZEROS_PER_WORD, groups) << _NIBBLE_SHIFTS, axis=1
+            )
+            out["zero"] = packed.view(INT32)
+        return out
+
+    def dequantize(
+        self, stored: Mapping[str, Array], tensor_scale: float, columns: int, dtype: DType
+    ) -> Array:
+        words = self._words(stored["data"])
+        out = np.empty((len(words), columns), dtype)
+        shape = self.layout(len(words), columns, dtype)["scale"].shape
+        steps = np.empty(shape, FLOAT32)
+        steps[:] = self.formula.steps(stored["scale"], tensor_scale)
+        zeros = np.zeros(shape, FLOAT32)
+        if self.asymmetric:
+            nibbles = (stored["zero"].view(UINT32)[:, None] >> _NIBBLE_SHIFTS) & 15
+            zeros[:] = nibbles.reshape(-1, shape[1])[: len(words)].astype(INT32) - 8
+        grouped.dequantizer(self.formula, self.bits, self.group, self.block_rows)(
+            words, steps, zeros, carrier(out), *self._row_buffers(words, shape[1])
+        )
+        return out
+
+    def _words(self, data: Array) -> Array:
+        return np.ascontiguousarray(data).view({3: UINT32, 16: np.dtype(np.uint16)}.get(self.bits, UINT8))
+
+    def _row_buffers(self, words: Array, groups: int) -> tuple[Array, Array, Array]:
+        # Codes past the last column stay zero, which is the padding of a ragged group.
+        codes = np.zeros(words.shape[1] * grouped.codes_per_word(self.bits), UINT8)
+        return np.empty(groups * self.group, FLOAT32), np.empty(groups * self.group, FLOAT32), codes

@@ -1,0 +1,1 @@
+"""Folders on any store, ranged reads from them, and writers of parts."""

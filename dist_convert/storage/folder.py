@@ -1,0 +1,91 @@
+"""What the product needs of a store."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from dist_convert.errors import Failure, Refusal, redact
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Blob:
+    """One version of one file."""
+
+    folder: "Folder"
+    name: str
+    size: int
+    version: str
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Exactly these bytes, cut only at the end of the file."""
+        size = min(size, self.size - offset)
+        return self.folder.read(self, offset, size) if size > 0 else b""
+
+    def read_whole(self, limit: int) -> bytes:
+        if self.size > limit:
+            raise Refusal(
+                f"{self} has {self.size:,} bytes; the limit for this kind of file is {limit // MIB} MiB"
+            )
+        return self.read(0, self.size)
+
+    def changed(self) -> Failure:
+        return Failure(f"{self} changed while it was being read; run again once it is stable")
+
+    def __str__(self) -> str:
+        return f"{self.folder}/{self.name}"
+
+
+@dataclass(frozen=True, repr=False)
+class Folder(ABC):
+    """Files under one URL. Names are relative, with "/" between their parts."""
+
+    url: str
+    block_size: ClassVar[int] = 16 * MIB
+    """The size of one request, when there is more to read."""
+
+    @abstractmethod
+    def files(self, under: str = "") -> dict[str, Blob]:
+        """The files directly in this folder or a subfolder, by base name; none if it is absent."""
+
+    @abstractmethod
+    def find(self, name: str) -> Blob | None: ...
+
+    @abstractmethod
+    def read(self, blob: Blob, offset: int, size: int) -> bytes: ...
+
+    def __repr__(self) -> str:
+        return redact(self.url)
+
+
+class WritableFolder(Folder):
+    @abstractmethod
+    def get(self, name: str) -> bytes | None:
+        """The present content of a small file."""
+
+    @abstractmethod
+    def put(self, name: str, content: bytes) -> None:
+        """Stores a small file, whole or not at all."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Removes a file, if it is there."""
+
+    @abstractmethod
+    def remove_tree(self, name: str) -> None: ...
+
+    @abstractmethod
+    def subfolders(self, under: str) -> list[str]: ...
+
+
+def checked_name(name: Any, where: str) -> str:
+    """A file name from untrusted input, which must stay inside its folder."""
+    if (
+        not isinstance(name, str)
+        or not name.isprintable()
+        or "\\" in name
+        or {"", ".", ".."} & set(name.split("/"))
+    ):
+        raise Refusal(f"{where} names the file {name!r}, which is not a path inside its folder")
+    return name

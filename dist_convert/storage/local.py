@@ -1,0 +1,95 @@
+"""A folder on a local or shared file system."""
+
+import contextlib
+import os
+import shutil
+import stat
+import uuid
+from pathlib import Path
+
+from dist_convert.errors import Refusal
+from dist_convert.storage.folder import Blob, WritableFolder
+
+
+def version_of(status: os.stat_result) -> str:
+    return f"{status.st_size}-{status.st_mtime_ns}"
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class LocalFolder(WritableFolder):
+    def path(self, name: str = "") -> Path:
+        return Path(self.url, name)
+
+    def files(self, under: str = "") -> dict[str, Blob]:
+        found = {name: self.find(f"{under}/{name}".lstrip("/")) for name in self._entries(under)}
+        return {name: blob for name, blob in found.items() if blob}
+
+    def find(self, name: str) -> Blob | None:
+        try:
+            status = self.path(name).stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return Blob(self, name, status.st_size, version_of(status)) if stat.S_ISREG(status.st_mode) else None
+
+    def holds(self, name: str) -> bool:
+        """Whether a file stays in this folder when links are followed.
+
+        A snapshot of the Hugging Face cache counts as one folder with the blobs that it links to.
+        """
+        target, root = self.path(name).resolve(), self.path()
+        cache = next((parent.parent for parent in root.parents if parent.name == "snapshots"), None)
+        stores = [cache / "blobs", cache.parent / "blobs"] if cache else []
+        return any(target.is_relative_to(allowed) for allowed in [root, *stores])
+
+    def open(self, blob: Blob, flags: int = 0) -> int:
+        """A descriptor of this very version of a file."""
+        try:
+            descriptor = os.open(self.path(blob.name), os.O_RDONLY | flags)
+        except FileNotFoundError:
+            raise blob.changed() from None
+        if version_of(os.fstat(descriptor)) != blob.version:
+            os.close(descriptor)
+            raise blob.changed()
+        return descriptor
+
+    def read(self, blob: Blob, offset: int, size: int) -> bytes:
+        with open(self.open(blob), "rb") as file:
+            file.seek(offset)
+            content = file.read(size)
+        if len(content) != size:
+            raise blob.changed()
+        return content
+
+    def get(self, name: str) -> bytes | None:
+        return self.path(name).read_bytes() if self.find(name) else None
+
+    def put(self, name: str, content: bytes) -> None:
+        path = self.path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = path.with_name(f".{uuid.uuid4().hex}")
+        temporary.write_bytes(content)
+        temporary.replace(path)
+
+    def remove(self, name: str) -> None:
+        self.path(name).unlink(missing_ok=True)
+
+    def remove_tree(self, name: str) -> None:
+        if self.path(name).is_symlink():
+            raise Refusal(f"{self}/{name} is a link; remove it")
+        # A worker that was given up for dead may still be writing there.
+        shutil.rmtree(self.path(name), ignore_errors=True)
+
+    def subfolders(self, under: str) -> list[str]:
+        return [name for name in self._entries(under) if self.path(f"{under}/{name}").is_dir()]
+
+    def _entries(self, under: str) -> list[str]:
+        with contextlib.suppress(FileNotFoundError):
+            return sorted(os.listdir(self.path(under)))
+        return []

@@ -1,0 +1,69 @@
+"""What a store must do to receive an output: hold parts out of sight, then show whole files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import ClassVar
+
+from dist_convert.storage.folder import MIB, Blob, WritableFolder
+
+PartWriter = Callable[[int, memoryview], str]
+"""Stores the part with this index, and returns a tag that `surviving` and `publish` get back."""
+
+
+@dataclass(frozen=True)
+class Upload:
+    """An output file in the making: a grid of equal parts."""
+
+    name: str
+    size: int
+    part_size: int
+    handle: str = ""
+
+    @property
+    def parts(self) -> int:
+        return max(1, -(-self.size // self.part_size))
+
+    def span(self, index: int) -> tuple[int, int]:
+        return index * self.part_size, min((index + 1) * self.part_size, self.size)
+
+
+@dataclass(frozen=True)
+class Sink(ABC):
+    folder: WritableFolder
+    staging: str
+    """A subfolder that only this job uses."""
+    sequential: ClassVar[bool] = False
+    """Whether a file takes just one writer, its parts in order, and keeps them only once it is closed."""
+
+    def part_size(self, file_size: int, requested: int | None) -> int:
+        return requested or 4 * MIB
+
+    @abstractmethod
+    def begin(self, name: str, size: int) -> str:
+        """Makes room for a file, and returns its handle."""
+
+    @abstractmethod
+    def surviving(self, upload: Upload, tags: Mapping[int, str]) -> dict[int, Blob | None] | None:
+        """The parts of an earlier run that are still stored, or None if the upload is gone.
+
+        Each maps to the file in which it can be read back, or to None if its tag proves it sound.
+        """
+
+    @abstractmethod
+    def writer(self, upload: Upload) -> AbstractContextManager[PartWriter]:
+        """Writes are safe to repeat, and durable once the context is left."""
+
+    @abstractmethod
+    def publish(self, upload: Upload, tags: list[str]) -> None:
+        """Makes the file appear under its name, all at once."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Makes what was published or removed so far durable."""
+
+    def abandon(self, name: str) -> None:  # noqa: B027
+        """Frees what the store holds of an unfinished file outside the staging folder."""
+
+    def __repr__(self) -> str:
+        return repr(self.folder)
