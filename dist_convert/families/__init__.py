@@ -1,0 +1,1 @@
+"""Tables of which tensor plays which role."""

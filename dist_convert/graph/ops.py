@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +11,7 @@ from dist_convert.graph.nodes import (
     Cast,
     Concat,
     Constant,
+    Dequantize,
     Expr,
     Map,
     MatMul,
@@ -93,6 +95,8 @@ def concat(parts: Sequence[Expr], axis: int = 0) -> Expr:
 
 
 def _is_provisional(x: Expr) -> bool:
+    if isinstance(x, Dequantize):
+        return True
     return (
         x.provisional
         if isinstance(x, Cast)
@@ -101,13 +105,15 @@ def _is_provisional(x: Expr) -> bool:
 
 
 def cast(x: Expr, dtype: DType) -> Expr:
-    """Rounds to a type. What a transform computed is rounded once, from its float32 values."""
+    """Rounds to a type. What was transformed or dequantized is rounded once, from float32."""
     if x.dtype == dtype:
         return x
     if not _is_provisional(x):
         return Cast(x, dtype)
     if isinstance(x, Cast):
         return Cast(x.x, dtype, provisional=True)
+    if isinstance(x, Dequantize):
+        return replace(x, to=dtype)
     return x.map_inputs(lambda part: cast(part, dtype))
 
 

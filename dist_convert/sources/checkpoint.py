@@ -1,0 +1,93 @@
+"""A model before its conversion. Transforms return a changed copy."""
+
+import contextlib
+import functools
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from dist_convert.errors import Refusal
+from dist_convert.families.architecture import Architecture, architecture_of
+from dist_convert.graph.nodes import Expr
+from dist_convert.kernels.dtypes import FLOAT_BY_NAME, FLOATS, DType
+
+MAX_JSON_BYTES = 128 << 20
+MAX_JSON_DEPTH = 100
+
+
+def parse_json(content: bytes, where: object) -> dict[str, Any]:
+    """A JSON object from an untrusted file."""
+    try:
+        value = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{where} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise Refusal(f"{where} must hold a JSON object")
+    return value
+
+
+def check_depth(value: Any, where: object) -> None:
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        containers = [
+            item.values() if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
+        ]
+        level = [child for container in containers for child in container]
+    if level:
+        raise Refusal(f"{where} is nested more than {MAX_JSON_DEPTH} levels deep, which is the limit")
+
+
+def json_bytes(value: Any, sort_keys: bool = True) -> bytes:
+    return (json.dumps(value, indent=2, sort_keys=sort_keys) + "\n").encode()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    tensors: Mapping[str, Expr]
+    config: Mapping[str, Any]
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """The tokenizer and other side files."""
+    dropped: Mapping[str, str] = field(default_factory=dict)
+    """Source tensors that are left out, and why."""
+    notes: tuple[str, ...] = ()
+    transform_config: Mapping[str, Any] | None = None
+    """Set if some transforms are left to the runtime."""
+
+    @functools.cached_property
+    def architecture(self) -> Architecture | None:
+        return architecture_of(self.config)
+
+    @property
+    def dtype(self) -> DType:
+        """The float type that transformers would load it in."""
+        declared = FLOAT_BY_NAME.get(str(self.config.get("dtype")))
+        stored = (x.dtype for x in self.tensors.values() if x.dtype in FLOATS)
+        return declared if declared is not None else next(stored, FLOAT_BY_NAME["bfloat16"])
+
+    def json_file(self, name: str) -> dict[str, Any]:
+        return parse_json(self.files[name], name) if name in self.files else {}
+
+    def with_tensors(self, changed: Mapping[str, Expr]) -> "Checkpoint":
+        return replace(self, tensors={**self.tensors, **changed})
+
+    def with_settings(self, **settings: Any) -> "Checkpoint":
+        config = {**self.config, **settings}
+        if isinstance(config.get("text_config"), dict):
+            config["text_config"] = {**config["text_config"], **settings}
+        return replace(self, config=config)
+
+    def noting(self, note: str) -> "Checkpoint":
+        return replace(self, notes=(*self.notes, note))
+
+    @contextlib.contextmanager
+    def side_folder(self) -> Iterator[str]:
+        """The config and side files in a temporary folder, for libraries that take only a path."""
+        with tempfile.TemporaryDirectory(prefix="dist-convert-") as folder:
+            for name, content in {**self.files, "config.json": json_bytes(self.config)}.items():
+                Path(folder, name).write_bytes(content)
+            yield folder

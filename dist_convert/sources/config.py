@@ -1,0 +1,76 @@
+"""Brings the spellings of config.json to one."""
+
+from typing import Any
+
+from dist_convert.errors import Refusal
+from dist_convert.families.table import FAMILIES
+
+
+def with_dtype(config: dict[str, Any], name: str | None) -> dict[str, Any]:
+    """Both keys, since transformers 4 reads one and 5 the other."""
+    changed = {**config, "dtype": name, "torch_dtype": name} if name else dict(config)
+    for key, section in config.items():
+        if (
+            name
+            and key.endswith("_config")
+            and isinstance(section, dict)
+            and {"dtype", "torch_dtype"} & section.keys()
+        ):
+            changed[key] = with_dtype(section, name)
+    return changed
+
+
+def canonical(config: dict[str, Any]) -> dict[str, Any]:
+    declared = config.get("dtype") or config.get("torch_dtype")
+    if declared:
+        name = str(declared).lower().removeprefix("torch.")
+        config = {**config, "dtype": name, "torch_dtype": name}
+    if isinstance(config.get("model_type"), str) and config["model_type"].lower() in FAMILIES:
+        config = {**config, "model_type": config["model_type"].lower()}
+        if isinstance(config.get("text_config"), dict):
+            return {**config, "text_config": _older_rope(config["text_config"])}
+        return _older_rope(config)
+    return config
+
+
+def _older_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """RoPE as `rope_theta` and `rope_scaling`, which every version of every runtime reads."""
+    config = dict(config)
+    given, scaling = config.pop("rope_parameters", None) or {}, config.get("rope_scaling") or {}
+    if not isinstance(given, dict) or not isinstance(scaling, dict):
+        raise Refusal("config.json: rope_parameters and rope_scaling must be objects")
+    if "full_attention" in given:
+        local = given.get("sliding_attention") or {}
+        if (
+            not isinstance(local, dict)
+            or not isinstance(given["full_attention"], dict)
+            or _kind(local) != "default"
+        ):
+            raise Refusal(
+                "config.json: rope_parameters.sliding_attention must be plain RoPE, without scaling"
+            )
+        _agree(config, "rope_local_base_freq", local.get("rope_theta"))
+        given = given["full_attention"]
+    if scaling and _kind(given) != "default" and _kind(given) != _kind(scaling):
+        raise Refusal("config.json: rope_parameters and rope_scaling disagree; keep one of them")
+    parameters = {**given, "rope_type": _kind(scaling or given), **scaling} if given else dict(scaling)
+    for key in ("rope_theta", "partial_rotary_factor"):
+        _agree(config, key, parameters.pop(key, None))
+    config["rope_scaling"] = parameters if _kind(parameters) != "default" else None
+    return config
+
+
+def _kind(parameters: dict[str, Any]) -> Any:
+    return parameters.get("rope_type") or parameters.get("type") or "default"
+
+
+def _agree(config: dict[str, Any], key: str, nested: Any) -> None:
+    values = [value for value in (config.get(key), nested) if value is not None]
+    if not all(type(value) in (int, float) and 0 < value < 1e30 for value in values):
+        raise Refusal(f"config.json: {key} must be a positive number")
+    if len(set(values)) > 1:
+        raise Refusal(
+            f"config.json gives {key} as {values[0]} and, in rope_parameters, as {values[1]}; keep one"
+        )
+    if values:
+        config[key] = float(values[0])
