@@ -1,7 +1,9 @@
 """The two ways in which a run ends badly, and the care that their messages need."""
 
+import contextlib
+import errno
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+:[^/\s]*@|(?<=http://)[^/@\s]+@|(?<=https://)[^/@\s]+@")
 _URL_QUERY = re.compile(r"(://[^\s?'\"]*)\?[^\s'\"]+")
@@ -19,18 +21,43 @@ class ConversionError(Exception):
 class Refusal(ConversionError):
     """The job or its input is wrong, and a retry cannot help."""
 
+    def __init__(self, *reasons: str) -> None:
+        self.reasons = tuple(dict.fromkeys(map(redact, reasons)))
+        listed = f"{len(self.reasons)} problems:" + "".join(f"\n- {reason}" for reason in self.reasons)
+        super().__init__(self.reasons[0] if len(self.reasons) == 1 else listed)
+
+    def __reduce__(self) -> tuple[type["Refusal"], tuple[str, ...]]:
+        return type(self), self.reasons
+
+
+class BadWeights(Refusal):
+    """The values are wrong, so the parts stored so far are of no use."""
+
 
 class Failure(ConversionError):
     """The run broke off. The same job resumes it."""
 
 
+@contextlib.contextmanager
+def as_conversion_errors() -> Iterator[None]:
+    """Gives what the operating system raises its place among ours."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        is_lasting = isinstance(error, PermissionError) or error.errno in (
+            errno.EROFS,
+            errno.ENAMETOOLONG,
+            errno.ELOOP,
+        )
+        raise (Refusal if is_lasting else Failure)(str(error)) from None
+
+
 def refuse_if(reasons: Iterable[str]) -> None:
     """Raises one refusal that gives all the reasons, if there are any."""
-    unique = list(dict.fromkeys(reasons))
-    if len(unique) > 1:
-        raise Refusal(f"{len(unique)} problems:" + "".join(f"\n- {reason}" for reason in unique))
-    if unique:
-        raise Refusal(unique[0])
+    if found := list(reasons):
+        raise Refusal(*found)
 
 
 def some(names: Iterable[object], limit: int = 5) -> str:

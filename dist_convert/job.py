@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from dist_convert.errors import Refusal, redact, refuse_if, remember_secrets
+from dist_convert.errors import Refusal, redact, remember_secrets
 
 
 def _keyword(value: object) -> object:
@@ -40,13 +40,9 @@ def _quantization(value: object) -> object:
 
 Location = Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_listed)]
-Patterns = Annotated[
-    tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...], BeforeValidator(_listed)
-]
+Patterns = Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...], BeforeValidator(_listed)]
 Count = Annotated[int, Field(ge=1, le=65536)]
-FormatName = Annotated[
-    Literal["ctranslate2", "compressed-tensors", "mlc", "safetensors"], BeforeValidator(_hyphenated)
-]
+FormatName = Annotated[Literal["ctranslate2", "compressed-tensors", "mlc", "safetensors"], BeforeValidator(_hyphenated)]
 
 
 class Section(BaseModel):
@@ -117,9 +113,7 @@ class Job(Section):
 
     source: Location = Field(description="a folder, an fsspec URL or a Hugging Face id")
     output: Location | None = Field(None, description="a folder or an fsspec URL")
-    to: FormatName = Field(
-        "ctranslate2", description="ctranslate2 (default), compressed-tensors, mlc or safetensors"
-    )
+    to: FormatName = Field("ctranslate2", description="ctranslate2 (default), compressed-tensors, mlc or safetensors")
     quantization: Annotated[str | None, BeforeValidator(_quantization)] = Field(
         None, description="a type, scheme or mode of the format, such as int8, W4A16 or q4f16_1"
     )
@@ -149,16 +143,12 @@ class Job(Section):
     trust_remote_code: bool = Field(False, description="run Python code that comes with the source")
 
     force: bool = Field(False, description="replace a different model at the output")
-    ray: str | None = Field(
-        None, description="a Ray address, 'local' for a private Ray, or 'off' for threads"
-    )
+    ray: str | None = Field(None, description="a Ray address, 'local' for a private Ray, or 'off' for threads")
     workers: Count | None = Field(None, description="default: the CPUs of the machine or cluster")
     part_size: Annotated[ByteSize, Field(ge=4096, le=5 << 30, multiple_of=4096)] | None = Field(
         None, description="bytes written and journalled at a time (default: chosen for the store)"
     )
-    stall_timeout: float = Field(
-        300, gt=0, description="seconds until a silent actor is replaced (default 300)"
-    )
+    stall_timeout: float = Field(300, gt=0, description="seconds until a silent actor is replaced (default 300)")
     source_options: dict[str, Any] = Field({}, repr=False, description="fsspec options of the source")
     output_options: dict[str, Any] = Field({}, repr=False, description="fsspec options of the output")
 
@@ -172,8 +162,7 @@ class Job(Section):
                 f"{'.'.join(map(str, fault['loc'])) or 'job'}: {fault['msg'].removeprefix('Value error, ')}"
                 for fault in error.errors(include_input=False)
             ]
-        refuse_if(problems)
-        raise Refusal("the job is not valid")
+        raise Refusal(*problems)
 
     def model_post_init(self, context: Any) -> None:
         remember_secrets({"source": self.source_options, "output": self.output_options})
@@ -181,7 +170,7 @@ class Job(Section):
     def recipe(self) -> dict[str, Any]:
         """The settings that decide the output's bytes: no defaults, and no secrets."""
         settings = self.model_dump(mode="json", exclude=_HOW_TO_RUN, exclude_defaults=True)
-        for key in _LOCATIONS & settings.keys():
+        for key in LOCATIONS & settings.keys():
             value = settings[key]
             settings[key] = [redact(item) for item in value] if isinstance(value, list) else redact(value)
         return settings
@@ -190,4 +179,4 @@ class Job(Section):
 _HOW_TO_RUN = {
     "output", "force", "ray", "workers", "part_size", "stall_timeout", "source_options", "output_options",
 }  # fmt: skip
-_LOCATIONS = {"source", "adapter", "activation_scales", "conv_template", "vocab_mapping"}
+LOCATIONS = {"source", "adapter", "activation_scales", "conv_template", "vocab_mapping"}

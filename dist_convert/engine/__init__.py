@@ -1,0 +1,1 @@
+"""Runs a plan: the driver, its workers, the merger and the journal."""

@@ -40,15 +40,11 @@ class Architecture:
         self.heads = self.count("num_attention_heads")
         self.kv_heads = self.count("num_key_value_heads", self.heads)
         self.head_dim = self.count("head_dim", self.hidden // self.heads)
-        self.experts = (
-            self.count(next(k for k in EXPERT_COUNT_KEYS if k in self.settings)) if family.experts else 0
-        )
+        self.experts = self.count(next(k for k in EXPERT_COUNT_KEYS if k in self.settings)) if family.experts else 0
         if self.layers * (self.experts + 4) * 3 > MAX_MODULES:
             raise Refusal(f"config.json describes more than {MAX_MODULES:,} modules, which is the limit")
         self._shapes = self._attention_shapes()
-        self._biased = {
-            role for key, roles in family.biases.items() if self.settings.get(key) for role in roles
-        }
+        self._biased = {role for key, roles in family.biases.items() if self.settings.get(key) for role in roles}
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.settings.get(key)

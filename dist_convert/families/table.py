@@ -87,9 +87,7 @@ LLAMA = Family(
     defaults={"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048},
     biases={**_ATTENTION_BIAS, "mlp_bias": set(GATED_MLP.values())},
 )
-MISTRAL = LLAMA.but(
-    {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072}, biases={}
-)
+MISTRAL = LLAMA.but({"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072}, biases={})
 MIXTRAL = MISTRAL.but(
     {
         "sliding_window": None,
@@ -98,9 +96,7 @@ MIXTRAL = MISTRAL.but(
         "num_experts": 8,
         "num_experts_per_tok": 2,
     },
-    experts=Experts(
-        "block_sparse_moe", {"w1": Role.GATE, "w3": Role.UP, "w2": Role.DOWN}, "intermediate_size"
-    ),
+    experts=Experts("block_sparse_moe", {"w1": Role.GATE, "w3": Role.UP, "w2": Role.DOWN}, "intermediate_size"),
 )
 PHI3 = LLAMA.but(
     {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096},

@@ -1,0 +1,1 @@
+"""Pure functions from a checkpoint to the files of a format."""

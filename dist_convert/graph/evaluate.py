@@ -140,9 +140,7 @@ class Evaluator:
             case Transpose():
                 return self._transposed(x, start, stop)
             case Rotate():
-                return rotation.rotate_columns(
-                    lambda a, b: self.tiles(x.x, a, b), start, stop, x.columns, x.rotation
-                )
+                return rotation.rotate_columns(lambda a, b: self.tiles(x.x, a, b), start, stop, x.columns, x.rotation)
             case TensorScale():
                 assert x.scheme.formula.tensor_scale
                 peak = max(map(self._scalar, x.peaks))
@@ -200,11 +198,7 @@ def _compute(x: Expr, start: int, stop: int, needs: list[Need], tiles: list[Arra
             return tiles[0].reshape(-1)[skipped : skipped + (stop - start) * x.columns].reshape(-1, x.columns)
         case Map() | MatMul():
             with np.errstate(all="ignore"):  # What is not finite is reported by its tensor's name.
-                return (
-                    _OPERATIONS[x.operation](*tiles)
-                    if isinstance(x, Map)
-                    else np.asarray(tiles[0] @ tiles[1])
-                )
+                return _OPERATIONS[x.operation](*tiles) if isinstance(x, Map) else np.asarray(tiles[0] @ tiles[1])
         case Rotate():
             return rotation.rotate_rows(tiles[0], x.rotation)
     assert isinstance(x, Dequantize)

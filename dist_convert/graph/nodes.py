@@ -141,9 +141,7 @@ class Select(Stretches):
 
     def __post_init__(self) -> None:
         ends = list(accumulate((stop - start for start, stop in self.runs), initial=0))
-        self._describe(
-            (self.x.rows, ends[-1]) if self.axis else (ends[-1], self.x.columns), self.x.dtype, self.x
-        )
+        self._describe((self.x.rows, ends[-1]) if self.axis else (ends[-1], self.x.columns), self.x.dtype, self.x)
         self.__dict__["bounds"] = ends
 
 
@@ -156,13 +154,9 @@ class Concat(Stretches):
 
     def __post_init__(self) -> None:
         first = self.parts[0]
-        assert len({(part.dtype, part.rows if self.axis else part.columns) for part in self.parts}) == 1, (
-            self.parts
-        )
+        assert len({(part.dtype, part.rows if self.axis else part.columns) for part in self.parts}) == 1, self.parts
         ends = list(accumulate((part.columns if self.axis else part.rows for part in self.parts), initial=0))
-        self._describe(
-            (first.rows, ends[-1]) if self.axis else (ends[-1], first.columns), first.dtype, *self.parts
-        )
+        self._describe((first.rows, ends[-1]) if self.axis else (ends[-1], first.columns), first.dtype, *self.parts)
         self.__dict__["bounds"] = ends
 
 
@@ -223,10 +217,7 @@ class Rotate(Expr):
     rotation: Rotation
 
     def __post_init__(self) -> None:
-        assert (
-            self.x.dtype == FLOAT32
-            and (self.x.columns if self.axis else self.x.rows) % self.rotation.size == 0
-        )
+        assert self.x.dtype == FLOAT32 and (self.x.columns if self.axis else self.x.rows) % self.rotation.size == 0
         self._describe((self.x.rows, self.x.columns), FLOAT32, self.x)
 
 

@@ -97,11 +97,7 @@ def concat(parts: Sequence[Expr], axis: int = 0) -> Expr:
 def _is_provisional(x: Expr) -> bool:
     if isinstance(x, Dequantize):
         return True
-    return (
-        x.provisional
-        if isinstance(x, Cast)
-        else isinstance(x, _MOVES) and any(map(_is_provisional, x.inputs))
-    )
+    return x.provisional if isinstance(x, Cast) else isinstance(x, _MOVES) and any(map(_is_provisional, x.inputs))
 
 
 def cast(x: Expr, dtype: DType) -> Expr:
@@ -119,9 +115,7 @@ def cast(x: Expr, dtype: DType) -> Expr:
 
 def provisionally(result: Expr, like: Expr) -> Expr:
     """The float32 result of a transform, in the type of the tensor that it replaces."""
-    return Cast(
-        reshape(result, like.shape) if result.size == like.size else result, like.dtype, provisional=True
-    )
+    return Cast(reshape(result, like.shape) if result.size == like.size else result, like.dtype, provisional=True)
 
 
 def apply(operation: Operation, *operands: Expr | float) -> Expr:

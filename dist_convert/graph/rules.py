@@ -109,9 +109,7 @@ def join_runs(x: Select) -> Expr | None:
 def merge_selections(x: Select) -> Expr | None:
     if not isinstance(x.x, Select) or x.x.axis != x.axis:
         return None
-    return Select(
-        x.x.x, x.axis, tuple(run for wanted in x.runs for run in tiling.selected_runs(x.x, *wanted))
-    )
+    return Select(x.x.x, x.axis, tuple(run for wanted in x.runs for run in tiling.selected_runs(x.x, *wanted)))
 
 
 @rule(Select)
@@ -143,9 +141,7 @@ def select_from_source(x: Select) -> Expr | None:
         return None
     if len(x.runs) > 1 and x.nbytes < len(x.runs) * MIN_READ_BYTES:
         return None
-    reads = (
-        replace(source, offset=source.offset + a * row_bytes, dims=(b - a, x.columns)) for a, b in x.runs
-    )
+    reads = (replace(source, offset=source.offset + a * row_bytes, dims=(b - a, x.columns)) for a, b in x.runs)
     return Concat(tuple(reads), 0)
 
 
@@ -172,11 +168,7 @@ def cast_after_concat(x: Concat) -> Expr | None:
 @rule(Concat)
 def join_sibling_reads(x: Concat) -> Expr | None:
     def follows(a: Expr, b: Expr) -> bool:
-        return (
-            isinstance(a, Source)
-            and isinstance(b, Source)
-            and (a.blob, a.offset + a.nbytes) == (b.blob, b.offset)
-        )
+        return isinstance(a, Source) and isinstance(b, Source) and (a.blob, a.offset + a.nbytes) == (b.blob, b.offset)
 
     if x.axis or not any(follows(*pair) for pair in pairwise(x.parts)):
         return None

@@ -59,11 +59,7 @@ def slab_height(x: Expr) -> int:
             return max(1, min(x.rows, SLAB_BYTES // max(1, x.columns * x.dtype.itemsize)))
         case Rotate(axis=0):
             height = slab_rows(x.rotation, SLAB_BYTES // (x.columns * x.dtype.itemsize))
-            return (
-                height * max(1, TILE_ELEMENTS // (height * x.columns))
-                if height == x.rotation.size
-                else height
-            )
+            return height * max(1, TILE_ELEMENTS // (height * x.columns)) if height == x.rotation.size else height
     return 0
 
 
@@ -78,9 +74,7 @@ def pieces(bounds: list[int], start: int, stop: int) -> Iterator[tuple[int, int,
 
 
 def selected_runs(x: Select, start: int, stop: int) -> Runs:
-    return tuple(
-        (x.runs[i][0] + first, x.runs[i][0] + last) for i, first, last in pieces(x.bounds, start, stop)
-    )
+    return tuple((x.runs[i][0] + first, x.runs[i][0] + last) for i, first, last in pieces(x.bounds, start, stop))
 
 
 def whole(x: Expr) -> Need:
@@ -99,10 +93,7 @@ def needs(x: Expr, start: int, stop: int) -> list[Need]:
         case Reshape():
             return [Need(x.x, start * x.columns // x.x.columns, ceil_div(stop * x.columns, x.x.columns))]
         case Map():
-            return [
-                whole(operand) if operand.rows < x.rows else Need(operand, start, stop)
-                for operand in x.operands
-            ]
+            return [whole(operand) if operand.rows < x.rows else Need(operand, start, stop) for operand in x.operands]
         case MatMul():
             return [Need(x.left, start, stop), whole(x.right)]
         case Quantize():
@@ -114,9 +105,7 @@ def needs(x: Expr, start: int, stop: int) -> list[Need]:
             first, last = start // step * step, min(ceil_div(stop, step) * step, x.rows)
             layout = x.scheme.layout(x.rows, x.columns, x.dtype).values()
             return [
-                whole(part)
-                if part.rows < shape[0]
-                else Need(part, first // row_step, ceil_div(last, row_step))
+                whole(part) if part.rows < shape[0] else Need(part, first // row_step, ceil_div(last, row_step))
                 for part, (shape, _, row_step) in zip(x.stored, layout)
             ] + [whole(scale) for scale in x.inputs[len(x.stored) :]]
         case Rotate(axis=0):

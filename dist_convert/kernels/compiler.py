@@ -70,9 +70,7 @@ def _variant(function: Any, signature: tuple[Any, ...]) -> Callable[..., Any]:
 
     # numba numbers the entries of one function's cache without a lock, so two processes can pair
     # one's index with the other's code. A name per variant and processor leaves one entry per index.
-    constants = [
-        getattr(cell.cell_contents, "__name__", cell.cell_contents) for cell in function.__closure__ or ()
-    ]
+    constants = [getattr(cell.cell_contents, "__name__", cell.cell_contents) for cell in function.__closure__ or ()]
     processor = cpu_target.target_context.codegen().magic_tuple()
     identity = repr((signature, constants, processor, numba.__version__, code_digest("kernels")))
     variant = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)

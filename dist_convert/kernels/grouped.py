@@ -21,9 +21,7 @@ def codes_per_word(bits: int) -> int:
 
 
 @functools.cache
-def quantizer(
-    formula: Formula, bits: int, group: int, block_rows: int, asymmetric: bool
-) -> Callable[..., bool]:
+def quantizer(formula: Formula, bits: int, group: int, block_rows: int, asymmetric: bool) -> Callable[..., bool]:
     """Builds the loop for one scheme. A `group` of 0 is a whole row. The loop returns whether all was finite."""
     scale_of, code_of = formula.scale, formula.code
     per_word = codes_per_word(bits)

@@ -67,9 +67,7 @@ def _narrow(context: Any, builder: Any, kinds: Any, value: Any, like: Any) -> An
         odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
         upper = builder.lshr(builder.add(builder.add(bits, I32(0x7FFF)), odd), I32(16))
         # The carry could turn a NaN into a zero.
-        return builder.trunc(
-            builder.select(builder.fcmp_unordered("uno", value, value), I32(0x7FC0), upper), I16
-        )
+        return builder.trunc(builder.select(builder.fcmp_unordered("uno", value, value), I32(0x7FC0), upper), I16)
     if kinds[1] == types.int16:
         return builder.bitcast(builder.fptrunc(value, F16), I16)
     return builder.fptoui(value, I8) if kinds[1] == types.uint8 else value
@@ -93,19 +91,13 @@ def _nearest(context: Any, builder: Any, kinds: Any, value: Any) -> Any:
 
 
 @_primitive(primitives.run_peak, lambda *_: types.int32)
-def _run_peak(
-    context: Any, builder: Any, kinds: Any, row: Any, start: Any, _: Any, flip: Any, keep: Any
-) -> Any:
+def _run_peak(context: Any, builder: Any, kinds: Any, row: Any, start: Any, _: Any, flip: Any, keep: Any) -> Any:
     count = kinds[2].literal_value
-    values = _widened(
-        builder, builder.load(_run(context, builder, kinds, row, start), align=1), kinds[0].dtype
-    )
+    values = _widened(builder, builder.load(_run(context, builder, kinds, row, start), align=1), kinds[0].dtype)
     bits = builder.xor(builder.bitcast(values, _like(values, I32)), _splat(builder, flip, count))
     bits = builder.and_(bits, _splat(builder, keep, count))
     signature = ir.FunctionType(I32, [bits.type])
-    largest = cgutils.get_or_insert_function(
-        builder.module, signature, f"llvm.vector.reduce.smax.v{count}i32"
-    )
+    largest = cgutils.get_or_insert_function(builder.module, signature, f"llvm.vector.reduce.smax.v{count}i32")
     return builder.call(largest, [bits])
 
 

@@ -61,12 +61,8 @@ PRESETS = {
     "W8A8": Preset(Scheme(formulas.INT8, 8, INT8), "int-quantized", "int", _PER_TOKEN),
     "W8A16": Preset(Scheme(formulas.OFFSET_INT8, 8, INT32, 128), "pack-quantized", "int"),
     "W4A16": Preset(Scheme(formulas.INT4, 4, INT32, 128), "pack-quantized", "int"),
-    "W4A16_ASYM": Preset(
-        Scheme(formulas.ASYMMETRIC_INT4, 4, INT32, 128, asymmetric=True), "pack-quantized", "int"
-    ),
-    "NVFP4A16": Preset(
-        Scheme(formulas.NVFP4, 4, UINT8, 16, scale_dtype=FLOAT8), "nvfp4-pack-quantized", "float"
-    ),
+    "W4A16_ASYM": Preset(Scheme(formulas.ASYMMETRIC_INT4, 4, INT32, 128, asymmetric=True), "pack-quantized", "int"),
+    "NVFP4A16": Preset(Scheme(formulas.NVFP4, 4, UINT8, 16, scale_dtype=FLOAT8), "nvfp4-pack-quantized", "float"),
     "MXFP4A16": Preset(_MXFP4, "mxfp4-pack-quantized", "float"),
     "MXFP4": Preset(_MXFP4, "mxfp4-pack-quantized", "float", {}),
 }

@@ -201,9 +201,7 @@ def _rotate_part_of_block(tiles: Tiles, start: int, rows: int, columns: int, rot
     out = np.zeros((rows, columns), FLOAT32)
     for slab in range(top, top + rotation.size, rows):
         for first, tile in tiles(slab, slab + rows):
-            out[first - slab : first - slab + len(tile)] += (
-                tile * weights[first - top : first - top + len(tile)]
-            )
+            out[first - slab : first - slab + len(tile)] += tile * weights[first - top : first - top + len(tile)]
     strip = np.empty(rows * STRIP, FLOAT32)
     _hadamard_across_rows(out, np.ones(rows, FLOAT32), after[within : within + rows], strip)
     return out

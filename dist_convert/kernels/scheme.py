@@ -73,15 +73,11 @@ class Scheme:
         if self.asymmetric:
             nibbles = np.zeros((len(out["zero"]) * ZEROS_PER_WORD, groups), UINT32)
             nibbles[:rows] = zeros + 8
-            packed = np.bitwise_or.reduce(
-                nibbles.reshape(-1, ZEROS_PER_WORD, groups) << _NIBBLE_SHIFTS, axis=1
-            )
+            packed = np.bitwise_or.reduce(nibbles.reshape(-1, ZEROS_PER_WORD, groups) << _NIBBLE_SHIFTS, axis=1)
             out["zero"] = packed.view(INT32)
         return out
 
-    def dequantize(
-        self, stored: Mapping[str, Array], tensor_scale: float, columns: int, dtype: DType
-    ) -> Array:
+    def dequantize(self, stored: Mapping[str, Array], tensor_scale: float, columns: int, dtype: DType) -> Array:
         words = self._words(stored["data"])
         out = np.empty((len(words), columns), dtype)
         shape = self.layout(len(words), columns, dtype)["scale"].shape

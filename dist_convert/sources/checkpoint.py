@@ -33,9 +33,7 @@ def check_depth(value: Any, where: object) -> None:
     level = [value]
     for _ in range(MAX_JSON_DEPTH):
         containers = [
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
         ]
         level = [child for container in containers for child in container]
     if level:

@@ -10,12 +10,7 @@ def with_dtype(config: dict[str, Any], name: str | None) -> dict[str, Any]:
     """Both keys, since transformers 4 reads one and 5 the other."""
     changed = {**config, "dtype": name, "torch_dtype": name} if name else dict(config)
     for key, section in config.items():
-        if (
-            name
-            and key.endswith("_config")
-            and isinstance(section, dict)
-            and {"dtype", "torch_dtype"} & section.keys()
-        ):
+        if name and key.endswith("_config") and isinstance(section, dict) and {"dtype", "torch_dtype"} & section.keys():
             changed[key] = with_dtype(section, name)
     return changed
 
@@ -41,14 +36,8 @@ def _older_rope(config: dict[str, Any]) -> dict[str, Any]:
         raise Refusal("config.json: rope_parameters and rope_scaling must be objects")
     if "full_attention" in given:
         local = given.get("sliding_attention") or {}
-        if (
-            not isinstance(local, dict)
-            or not isinstance(given["full_attention"], dict)
-            or _kind(local) != "default"
-        ):
-            raise Refusal(
-                "config.json: rope_parameters.sliding_attention must be plain RoPE, without scaling"
-            )
+        if not isinstance(local, dict) or not isinstance(given["full_attention"], dict) or _kind(local) != "default":
+            raise Refusal("config.json: rope_parameters.sliding_attention must be plain RoPE, without scaling")
         _agree(config, "rope_local_base_freq", local.get("rope_theta"))
         given = given["full_attention"]
     if scaling and _kind(given) != "default" and _kind(given) != _kind(scaling):
@@ -69,8 +58,6 @@ def _agree(config: dict[str, Any], key: str, nested: Any) -> None:
     if not all(type(value) in (int, float) and 0 < value < 1e30 for value in values):
         raise Refusal(f"config.json: {key} must be a positive number")
     if len(set(values)) > 1:
-        raise Refusal(
-            f"config.json gives {key} as {values[0]} and, in rope_parameters, as {values[1]}; keep one"
-        )
+        raise Refusal(f"config.json gives {key} as {values[0]} and, in rope_parameters, as {values[1]}; keep one")
     if values:
         config[key] = float(values[0])

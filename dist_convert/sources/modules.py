@@ -31,9 +31,7 @@ def matrices(checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, Matri
         if name.endswith(".weight") and len(x.shape) == 2
     ]
     known = dict(
-        _from_table(checkpoint)
-        if checkpoint.architecture
-        else _from_transformers(checkpoint, trust_remote_code)
+        _from_table(checkpoint) if checkpoint.architecture else _from_transformers(checkpoint, trust_remote_code)
     )
     found = {}
     for name in stored:
@@ -73,9 +71,7 @@ def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> Itera
             if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
                 model = named(config)  # type: ignore[call-arg]
             else:
-                model = transformers.AutoModelForCausalLM.from_config(
-                    config, trust_remote_code=trust_remote_code
-                )
+                model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
         except (ValueError, KeyError, TypeError, OSError, ImportError):
             return
     if missing := _missing_weights(model, checkpoint):
@@ -84,9 +80,7 @@ def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> Itera
         if isinstance(module, torch.nn.Embedding):
             yield name, Matrix("Embedding")
         elif isinstance(module, torch.nn.Linear):
-            stays = module is model.get_output_embeddings() or any(
-                re.match(p, name) for p in (TOWER, _HEAD, _ROUTER)
-            )
+            stays = module is model.get_output_embeddings() or any(re.match(p, name) for p in (TOWER, _HEAD, _ROUTER))
             yield name, Matrix("Linear", not stays)
 
 
@@ -113,9 +107,7 @@ def is_tied(checkpoint: Checkpoint) -> bool:
     if checkpoint.architecture:
         return checkpoint.architecture.tied
     return bool(
-        checkpoint.config.get(
-            "tie_word_embeddings", embedding_and_head(checkpoint)[1] not in checkpoint.tensors
-        )
+        checkpoint.config.get("tie_word_embeddings", embedding_and_head(checkpoint)[1] not in checkpoint.tensors)
     )
 
 

@@ -57,9 +57,7 @@ def _unstacked(name: str, x: Expr, architecture: Architecture) -> Iterator[tuple
         yield name, x
         return
     if x.shape[0] != architecture.experts or x.shape[1] % len(roles):
-        raise Refusal(
-            f"{name} is {list(x.shape)}, which does not fit the config's {architecture.experts} experts"
-        )
+        raise Refusal(f"{name} is {list(x.shape)}, which does not fit the config's {architecture.experts} experts")
     names = {role: module for module, role in experts.roles.items()}
     rows = x.shape[1] // len(roles)
     for index in range(x.shape[0] * len(roles)):

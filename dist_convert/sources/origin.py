@@ -23,9 +23,7 @@ MAX_TENSORS = 1_000_000
 PARALLEL_REQUESTS = 16
 MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_SIDE_FILE = re.compile(
-    r"\w.*\.(json|txt|model(\.v\d+)?|jinja|py|tiktoken|spm)|(LICENSE|NOTICE|USE_POLICY).*"
-)
+_SIDE_FILE = re.compile(r"\w.*\.(json|txt|model(\.v\d+)?|jinja|py|tiktoken|spm)|(LICENSE|NOTICE|USE_POLICY).*")
 _NOT_SIDE_FILE = re.compile(
     r".*\.index\.json|dist-convert\.json|(train\w*|all|eval)_(state|results|args)\.json"
     r"|.*(credential|secret|service.account).*|(hf_)?token\.txt"
@@ -55,9 +53,7 @@ class Origin:
                     raise Refusal(f"{name} is stored twice, the second time in {blob}")
                 tensors[name] = x
         if absent := [name for name in self.index if name not in tensors]:
-            raise Refusal(
-                f"the index of {self.folder} lists {some(absent)}, which {self.index[absent[0]]} lacks"
-            )
+            raise Refusal(f"the index of {self.folder} lists {some(absent)}, which {self.index[absent[0]]} lacks")
         if not 0 < len(tensors) <= MAX_TENSORS:
             raise Refusal(f"{self.folder} holds {len(tensors):,} tensors; it must hold 1 to {MAX_TENSORS:,}")
         return tensors
@@ -66,9 +62,7 @@ class Origin:
         refuse_if(filter(None, map(escape_of, self.side.values())))
         if sum(blob.size for blob in self.side.values()) > MAX_SIDE_BYTES:
             largest = max(self.side.values(), key=lambda blob: blob.size)
-            raise Refusal(
-                f"the side files are above the limit of {MAX_SIDE_BYTES >> 20} MiB; the largest is {largest}"
-            )
+            raise Refusal(f"the side files are above the limit of {MAX_SIDE_BYTES >> 20} MiB; the largest is {largest}")
         with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
             contents = pool.map(lambda blob: blob.read(0, blob.size), self.side.values())
         # Editors add a byte order mark, which transformers and tokenizers cannot read.
@@ -89,9 +83,7 @@ def escape_of(blob: Blob) -> str | None:
     return None
 
 
-def find_origin(
-    folder: Folder, config_name: str = "config.json", kinds: tuple[str, ...] = MODEL_WEIGHTS
-) -> Origin:
+def find_origin(folder: Folder, config_name: str = "config.json", kinds: tuple[str, ...] = MODEL_WEIGHTS) -> Origin:
     files = folder.files()
     if config_name not in files:
         hint = "; it is an adapter: give its base model as the source, and this as --adapter"
@@ -105,9 +97,7 @@ def find_origin(
     found = {name: files.get(name) or folder.find(name) for name in names}
     if missing := [name for name, blob in found.items() if not blob]:
         raise Refusal(f"{folder} is missing {some(missing)}; finish the download")
-    side = {
-        n: blob for n, blob in files.items() if _SIDE_FILE.fullmatch(n) and not _NOT_SIDE_FILE.fullmatch(n)
-    }
+    side = {n: blob for n, blob in files.items() if _SIDE_FILE.fullmatch(n) and not _NOT_SIDE_FILE.fullmatch(n)}
     return Origin(folder, tuple(filter(None, found.values())), side, index)
 
 
@@ -179,7 +169,5 @@ def find_inputs(job: Job) -> Inputs:
     )
     copied = {name: source.folder.find(checked_name(name, "--copy-files")) for name in job.copy_files}
     locations = {key: getattr(job, key) for key in ("activation_scales", "vocab_mapping", "conv_template")}
-    named = {
-        key: stores.open_file(location, options(location)) for key, location in locations.items() if location
-    }
+    named = {key: stores.open_file(location, options(location)) for key, location in locations.items() if location}
     return Inputs(source, adapters, copied, named)

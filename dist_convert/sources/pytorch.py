@@ -58,9 +58,7 @@ def read_pytorch(blob: Blob, label: str = "") -> dict[str, Expr]:
     file = io.BufferedReader(_BlobFile(blob), 64 << 10)
     try:
         state, locate = _zipped(blob, file) if blob.read(0, 2) == b"PK" else _legacy(file)
-        return {
-            name: _tensor(blob, label + name, call, locate) for name, call in _tensor_calls(state).items()
-        }
+        return {name: _tensor(blob, label + name, call, locate) for name, call in _tensor_calls(state).items()}
     except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, RuntimeError):
         raise damaged(blob, "it is cut short, or is not a whole zip file") from None
     except (KeyError, IndexError, TypeError, AttributeError):
@@ -91,9 +89,7 @@ def _zipped(blob: Blob, file: IO[bytes]) -> tuple[Any, Locate]:
         entry = entries[f"data/{key}"]
         if entry.compress_type != zipfile.ZIP_STORED:
             raise Refusal(f"{blob} was compressed after saving, so it cannot be read by range; save it again")
-        signature, name_length, extra_length = struct.unpack(
-            "<4s22xHH", blob.read(max(entry.header_offset, 0), 30)
-        )
+        signature, name_length, extra_length = struct.unpack("<4s22xHH", blob.read(max(entry.header_offset, 0), 30))
         if signature != b"PK\x03\x04":
             raise zipfile.BadZipFile
         return entry.header_offset + 30 + name_length + extra_length, entry.file_size
@@ -144,9 +140,7 @@ def _tensor(blob: Blob, name: str, call: Call, locate: Locate) -> Expr:
 
 
 def _is_row_major(shape: Any, strides: Any) -> bool:
-    return 0 in shape or all(
-        size == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, size in enumerate(shape)
-    )
+    return 0 in shape or all(size == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, size in enumerate(shape))
 
 
 def _text(key: Any) -> str:

@@ -47,13 +47,10 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
     raw = [
         name
         for name, x in checkpoint.tensors.items()
-        if x.dtype.name.startswith("float8")
-        or (name.endswith((".weight", "_packed")) and x.dtype.kind in "iu")
+        if x.dtype.name.startswith("float8") or (name.endswith((".weight", "_packed")) and x.dtype.kind in "iu")
     ]
     if raw:
-        raise Refusal(
-            f"{some(raw)} hold quantized values, but the source has no scale or quantization_config for them"
-        )
+        raise Refusal(f"{some(raw)} hold quantized values, but the source has no scale or quantization_config for them")
     return checkpoint
 
 
@@ -65,17 +62,13 @@ def _restore(checkpoint: Checkpoint, method: str) -> Checkpoint:
         for name in checkpoint.tensors:
             module, _, leaf = name.rpartition(".")
             if leaf in ("weight_scale", "weight_scale_inv"):
-                scheme = (
-                    _fp8_scheme(settings) if method in _FP8_METHODS else _declared_scheme(settings, module)
-                )
+                scheme = _fp8_scheme(settings) if method in _FP8_METHODS else _declared_scheme(settings, module)
                 try:
                     tensors[f"{module}.weight"] = _weight(tensors, module, leaf, scheme, checkpoint.dtype)
                 except Refusal as refusal:
                     problems.append(str(refusal))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise Refusal(
-            f"config.json: quantization_config is malformed ({type(error).__name__}: {error})"
-        ) from None
+        raise Refusal(f"config.json: quantization_config is malformed ({type(error).__name__}: {error})") from None
     refuse_if(problems[:5])
     for name in [name for name in tensors if name.endswith(_RUNTIME_ONLY)]:
         dropped[name] = "describes the source's quantization"
@@ -131,9 +124,7 @@ def _weight(tensors: dict[str, Expr], module: str, scale_name: str, scheme: Sche
     zero = tensors.pop(f"{module}.weight_zero_point", None) if scheme.asymmetric else None
     shared = tensors.pop(f"{module}.weight_global_scale", None)
     if f"{module}.weight_g_idx" in tensors:
-        raise Refusal(
-            "the source was quantized with activation ordering (weight_g_idx), which cannot be read"
-        )
+        raise Refusal("the source was quantized with activation ordering (weight_g_idx), which cannot be read")
     if data is None or len(data.shape) != 2 or data.dtype != scheme.data_dtype:
         raise Refusal(f"{module} has a scale, but no {scheme.data_dtype} matrix for it")
 

@@ -36,9 +36,7 @@ def damaged(blob: Blob, cause: str) -> Refusal:
 
 
 def are_counts(values: Any) -> bool:
-    return isinstance(values, list | tuple) and all(
-        type(value) is int and 0 <= value < 2**63 for value in values
-    )
+    return isinstance(values, list | tuple) and all(type(value) is int and 0 <= value < 2**63 for value in values)
 
 
 def checked_source(blob: Blob, offset: int, shape: Any, dtype: np.dtype[Any], name: str) -> Source:
@@ -46,9 +44,7 @@ def checked_source(blob: Blob, offset: int, shape: Any, dtype: np.dtype[Any], na
         raise damaged(blob, f"{name} has an impossible shape, or more than {MAX_RANK} dimensions")
     source = Source(blob, offset, tuple(shape), dtype, name)
     if offset + source.nbytes > blob.size:
-        raise damaged(
-            blob, f"it is cut short: {name} ends at byte {offset + source.nbytes:,} of {blob.size:,}"
-        )
+        raise damaged(blob, f"it is cut short: {name} ends at byte {offset + source.nbytes:,} of {blob.size:,}")
     if source.columns * dtype.itemsize > MAX_ROW_BYTES:
         raise Refusal(f"{blob}: one row of {name} is above the limit of {MAX_ROW_BYTES >> 20} MiB")
     return source
@@ -70,9 +66,7 @@ def read_safetensors(blob: Blob) -> dict[str, Source]:
             raise damaged(blob, f"the entry of {name!r} is malformed")
         if str(entry.get("dtype")) not in DTYPES:
             raise Refusal(f"{blob}: {name} has the type {entry.get('dtype')!r}, which is not supported")
-        tensors[name] = checked_source(
-            blob, 8 + length + span[0], entry.get("shape"), DTYPES[entry["dtype"]], name
-        )
+        tensors[name] = checked_source(blob, 8 + length + span[0], entry.get("shape"), DTYPES[entry["dtype"]], name)
         if tensors[name].nbytes != span[1] - span[0]:
             raise damaged(blob, f"the shape of {name} does not fit its offsets")
 

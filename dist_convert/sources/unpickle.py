@@ -71,9 +71,7 @@ def _interpret(file: IO[bytes], allowed: set[str]) -> Any:
                 stack[-1].extend(items)
             case "SETITEMS" | "SETITEM":
                 items, stack = (
-                    (stack, outer.pop())
-                    if opcode.name == "SETITEMS"
-                    else ([stack.pop(-2), stack.pop()], stack)
+                    (stack, outer.pop()) if opcode.name == "SETITEMS" else ([stack.pop(-2), stack.pop()], stack)
                 )
                 _set_items(stack[-1], items)
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
@@ -89,9 +87,7 @@ def _interpret(file: IO[bytes], allowed: set[str]) -> Any:
                 arguments, name = stack.pop(), stack.pop().name
                 if name == "collections.OrderedDict":
                     stack.append({})
-                    _set_items(
-                        stack[-1], [item for pair in (arguments[0] if arguments else ()) for item in pair[:2]]
-                    )
+                    _set_items(stack[-1], [item for pair in (arguments[0] if arguments else ()) for item in pair[:2]])
                 else:
                     stack.append(Call(name, tuple(arguments)))
             case "BINPERSID":

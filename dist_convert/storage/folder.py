@@ -25,9 +25,7 @@ class Blob:
 
     def read_whole(self, limit: int) -> bytes:
         if self.size > limit:
-            raise Refusal(
-                f"{self} has {self.size:,} bytes; the limit for this kind of file is {limit // MIB} MiB"
-            )
+            raise Refusal(f"{self} has {self.size:,} bytes; the limit for this kind of file is {limit // MIB} MiB")
         return self.read(0, self.size)
 
     def changed(self) -> Failure:
@@ -81,11 +79,6 @@ class WritableFolder(Folder):
 
 def checked_name(name: Any, where: str) -> str:
     """A file name from untrusted input, which must stay inside its folder."""
-    if (
-        not isinstance(name, str)
-        or not name.isprintable()
-        or "\\" in name
-        or {"", ".", ".."} & set(name.split("/"))
-    ):
+    if not isinstance(name, str) or not name.isprintable() or "\\" in name or {"", ".", ".."} & set(name.split("/")):
         raise Refusal(f"{where} names the file {name!r}, which is not a path inside its folder")
     return name

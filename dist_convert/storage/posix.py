@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import uuid
 from collections.abc import Iterator, Mapping
 
 from dist_convert.errors import Failure
@@ -20,14 +19,14 @@ class PosixSink(Sink):
     folder: LocalFolder
 
     def begin(self, name: str, size: int) -> str:
-        handle = f"{self.staging}/{uuid.uuid4().hex}.part"
+        handle = self.new_staged_name()
         with open(self.folder.path(handle), "xb") as file:
             file.truncate(size)
         return handle
 
     def surviving(self, upload: Upload, tags: Mapping[int, str]) -> dict[int, Blob | None] | None:
-        staged = self.folder.find(upload.handle)
-        return dict.fromkeys(tags, staged) if staged and staged.size == upload.size else None
+        staged = self.find_staged(upload.handle, upload.size)
+        return dict.fromkeys(tags, staged) if staged else None
 
     @contextlib.contextmanager
     def writer(self, upload: Upload) -> Iterator[PartWriter]:
@@ -37,9 +36,7 @@ class PosixSink(Sink):
                 # Never created here: a node that cannot see the file must fail, not leave holes in it.
                 buffered = direct = os.open(path, os.O_WRONLY)
             except FileNotFoundError:
-                raise Failure(
-                    f"the unfinished {upload.name} is gone from {self}, perhaps to another run"
-                ) from None
+                raise Failure(f"the unfinished {upload.name} is gone from {self}, perhaps to another run") from None
             descriptors.callback(os.close, buffered)
             # Around the page cache a write costs no CPU, and leaves nothing for fsync to do.
             with contextlib.suppress(OSError):

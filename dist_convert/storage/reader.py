@@ -27,8 +27,15 @@ class Span(NamedTuple):
     stop: int
 
 
-def is_remote(blob: Blob) -> bool:
-    return not isinstance(blob.folder, LocalFolder)
+def union(ranges: Iterable[tuple[int, int]], gap: int = 0) -> list[tuple[int, int]]:
+    """Sorted, with those joined that are at most `gap` apart."""
+    runs: list[tuple[int, int]] = []
+    for start, stop in sorted(ranges):
+        if runs and start <= runs[-1][1] + gap:
+            runs[-1] = runs[-1][0], max(runs[-1][1], stop)
+        else:
+            runs.append((start, stop))
+    return runs
 
 
 class Reader:
@@ -56,11 +63,7 @@ class Reader:
         """Fills an array of bytes."""
         descriptor = self._descriptor(blob)
         while out.size:
-            count = (
-                self._copy(out, blob, offset)
-                if descriptor is None
-                else os.preadv(descriptor, [out.data], offset)
-            )
+            count = self._copy(out, blob, offset) if descriptor is None else os.preadv(descriptor, [out.data], offset)
             if not count:
                 raise blob.changed()
             out, offset = out[count:], offset + count
@@ -68,26 +71,18 @@ class Reader:
     def _descriptor(self, blob: Blob) -> int | None:
         if blob not in self._descriptors:
             local = (blob.folder.cached(blob) if isinstance(blob.folder, HubFolder) else None) or blob
-            self._descriptors[blob] = (
-                local.folder.open(local) if isinstance(local.folder, LocalFolder) else None
-            )
+            self._descriptors[blob] = local.folder.open(local) if isinstance(local.folder, LocalFolder) else None
         return self._descriptors[blob]
 
     def _plan_blocks(self, spans: list[Span]) -> list[Span]:
         """Merges and cuts the spans into blocks, and returns those in the order of their first use."""
-        merged: dict[Blob, list[list[int]]] = defaultdict(list)
-        for blob, start, stop in sorted(spans, key=lambda span: span.start):
-            runs = merged[blob]
-            if runs and start <= runs[-1][1] + MAX_GAP:
-                runs[-1][1] = max(runs[-1][1], stop)
-            else:
-                runs.append([start, stop])
-        for blob, runs in merged.items():
-            size = blob.folder.block_size
+        wanted = defaultdict(list)
+        for blob, start, stop in spans:
+            wanted[blob].append((start, stop))
+        for blob, ranges in wanted.items():
+            size, runs = blob.folder.block_size, union(ranges, MAX_GAP)
             self._blocks[blob] = [
-                Span(blob, at, min(at + size, stop))
-                for start, stop in runs
-                for at in range(start, stop, size)
+                Span(blob, at, min(at + size, end)) for begin, end in runs for at in range(begin, end, size)
             ]
         order: dict[Span, None] = {}
         for blob, start, stop in spans:
@@ -102,9 +97,7 @@ class Reader:
 
     def _copy(self, out: NDArray[Any], blob: Blob, offset: int) -> int:
         block = self._block_at(blob, offset)
-        content = (
-            self._fetch(block)[offset - block.start :] if block else memoryview(blob.read(offset, out.size))
-        )
+        content = self._fetch(block)[offset - block.start :] if block else memoryview(blob.read(offset, out.size))
         count = min(out.size, len(content))
         out[:count] = np.frombuffer(content, np.uint8, count)
         return count
@@ -113,9 +106,7 @@ class Reader:
         ahead = self._position[wanted] + 1 + BLOCKS_AHEAD
         for block in [wanted, *self._order[max(self._requested, ahead - BLOCKS_AHEAD) : ahead]]:
             if block not in self._held:
-                self._held[block] = self._fetcher.submit(
-                    block.blob.read, block.start, block.stop - block.start
-                )
+                self._held[block] = self._fetcher.submit(block.blob.read, block.start, block.stop - block.start)
         self._requested = max(self._requested, ahead)
         self._held.move_to_end(wanted)
 

@@ -31,9 +31,7 @@ def _connect(url: str, options: str) -> tuple[Any, str]:
         # A cached listing would hide what other workers write.
         filesystem, root = fsspec.url_to_fs(url, **{"use_listings_cache": False, **json.loads(options)})
     except (ImportError, ValueError) as error:
-        raise Refusal(
-            f"cannot open {url}: {error}. The extras s3, gcs and azure hold the cloud drivers"
-        ) from None
+        raise Refusal(f"cannot open {url}: {error}. The extras s3, gcs and azure hold the cloud drivers") from None
     return filesystem, root.rstrip("/")
 
 

@@ -21,9 +21,7 @@ _BAD_SETUP = {
 
 
 def _is_bad_setup(error: BaseException) -> bool:
-    status = (
-        getattr(error, "status_code", None) or getattr(error, "status", None) or getattr(error, "code", None)
-    )
+    status = getattr(error, "status_code", None) or getattr(error, "status", None) or getattr(error, "code", None)
     return isinstance(error, PermissionError) or type(error).__name__ in _BAD_SETUP or status in (401, 403)
 
 

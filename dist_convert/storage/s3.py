@@ -74,9 +74,7 @@ class S3Sink(Sink):
         marker = 0
         try:
             while True:
-                page = self.folder.call(
-                    "list_parts", upload.name, UploadId=upload.handle, PartNumberMarker=marker
-                )
+                page = self.folder.call("list_parts", upload.name, UploadId=upload.handle, PartNumberMarker=marker)
                 stored |= {part["PartNumber"] - 1: part["ETag"].strip('"') for part in page.get("Parts", [])}
                 if not page.get("IsTruncated"):
                     return {index: None for index, tag in tags.items() if stored.get(index) == tag}
@@ -95,9 +93,7 @@ class S3Sink(Sink):
                 "upload_part", upload.name, UploadId=upload.handle, PartNumber=index + 1, Body=body
             )
         except FileNotFoundError:
-            raise Failure(
-                f"the upload of {self.folder}/{upload.name} was aborted, perhaps by another run"
-            ) from None
+            raise Failure(f"the upload of {self.folder}/{upload.name} was aborted, perhaps by another run") from None
         return str(reply["ETag"]).strip('"')
 
     @patient
@@ -121,9 +117,7 @@ class S3Sink(Sink):
     def abandon(self, name: str) -> None:
         address = self.folder.address(name)
         # By the exact key: MinIO finds nothing under a folder's prefix, and other keys are not ours.
-        page = self.folder.fs.call_s3(
-            "list_multipart_uploads", Bucket=address["Bucket"], Prefix=address["Key"]
-        )
+        page = self.folder.fs.call_s3("list_multipart_uploads", Bucket=address["Bucket"], Prefix=address["Key"])
         for found in page.get("Uploads", []):
             if found["Key"] == address["Key"]:
                 with contextlib.suppress(FileNotFoundError):

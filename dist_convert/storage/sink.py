@@ -1,5 +1,7 @@
 """What a store must do to receive an output: hold parts out of sight, then show whole files."""
 
+import re
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -65,5 +67,18 @@ class Sink(ABC):
     def abandon(self, name: str) -> None:  # noqa: B027
         """Frees what the store holds of an unfinished file outside the staging folder."""
 
+    def new_staged_name(self) -> str:
+        return f"{self.staging}/{uuid.uuid4().hex}.part"
+
+    def find_staged(self, name: str, size: int) -> Blob | None:
+        """The name comes from the journal, and is trusted only if it is one of ours."""
+        staged = self.folder.find(name) if re.fullmatch(rf"{re.escape(self.staging)}/\w+\.part", name) else None
+        return staged if staged and staged.size == size else None
+
     def __repr__(self) -> str:
         return repr(self.folder)
+
+
+def parts_in_flight(part_size: int) -> int:
+    """How many parts one worker sends at a time."""
+    return max(1, min(4, 64 * MIB // part_size))

@@ -61,9 +61,7 @@ def open_output(location: str, options: Mapping[str, Any]) -> WritableFolder:
     folder = None if protocol_of(location) == "hf" else open_folder(location, options)
     if not isinstance(folder, WritableFolder):
         raise Refusal(f"cannot write to {location}; give a folder or the URL of a bucket")
-    if isinstance(folder, LocalFolder) and any(
-        path.is_file() for path in (folder.path(), *folder.path().parents)
-    ):
+    if isinstance(folder, LocalFolder) and any(path.is_file() for path in (folder.path(), *folder.path().parents)):
         raise Refusal(f"{folder} is a file, or lies under one; the output is a folder")
     return folder
 
@@ -88,12 +86,15 @@ def contains(outer: Folder, inner: Folder) -> bool:
         # By identity, which sees through bind mounts and file systems that ignore letter case.
         places = [place for place in (inner.path(), *inner.path().parents) if place.exists()]
         return outer.path().exists() and any(place.samefile(outer.path()) for place in places)
-    if (
-        isinstance(outer, RemoteFolder)
-        and isinstance(inner, RemoteFolder)
-        and type(outer.fs) is type(inner.fs)
-    ):
+    if isinstance(outer, RemoteFolder) and isinstance(inner, RemoteFolder) and type(outer.fs) is type(inner.fs):
         return f"{inner.path()}/".startswith(f"{outer.path()}/")
+    return False
+
+
+def holds_target(folder: Folder, blob: Blob) -> bool:
+    """Whether a file is a link to one that lies directly in this folder."""
+    if isinstance(folder, LocalFolder) and isinstance(blob.folder, LocalFolder):
+        return blob.folder.path(blob.name).resolve().parent == folder.path()
     return False
 
 

@@ -1,7 +1,6 @@
 """Any other fsspec store: one sequential stream per file."""
 
 import contextlib
-import uuid
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
@@ -21,16 +20,17 @@ class StreamSink(Sink):
     sequential: ClassVar[bool] = True
 
     def begin(self, name: str, size: int) -> str:
-        return ""
+        return "stream"
 
     def surviving(self, upload: Upload, tags: Mapping[int, str]) -> dict[int, Blob | None] | None:
         names = set(tags.values())
-        staged = self.folder.find(names.pop()) if len(tags) == upload.parts and len(names) == 1 else None
-        return dict.fromkeys(tags, staged) if staged and staged.size == upload.size else {}
+        is_whole = len(tags) == upload.parts and len(names) == 1
+        staged = self.find_staged(names.pop(), upload.size) if is_whole else None
+        return dict.fromkeys(tags, staged) if staged else None
 
     @contextlib.contextmanager
     def writer(self, upload: Upload) -> Iterator[PartWriter]:
-        staged = f"{self.staging}/{uuid.uuid4().hex}.part"
+        staged = self.new_staged_name()
         block_size = max(16, -(-upload.size // (MAX_BLOCKS * MIB))) * MIB
         try:
             self.folder.make_parent(staged)

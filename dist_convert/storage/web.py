@@ -86,9 +86,7 @@ class HubFolder(Folder):
     block_size: ClassVar[int] = 32 * MIB  # The Hub limits requests, not bytes.
 
     def files(self, under: str = "") -> dict[str, Blob]:
-        return {
-            name: Blob(self, name, size, self.commit) for name, size in self.sizes.items() if "/" not in name
-        }
+        return {name: Blob(self, name, size, self.commit) for name, size in self.sizes.items() if "/" not in name}
 
     def find(self, name: str) -> Blob | None:
         return Blob(self, name, self.sizes[name], self.commit) if name in self.sizes else None
@@ -98,9 +96,7 @@ class HubFolder(Folder):
         from huggingface_hub import try_to_load_from_cache
 
         path = try_to_load_from_cache(self.repository, blob.name, revision=self.commit)
-        copy = (
-            LocalFolder(os.path.dirname(path)).find(os.path.basename(path)) if isinstance(path, str) else None
-        )
+        copy = LocalFolder(os.path.dirname(path)).find(os.path.basename(path)) if isinstance(path, str) else None
         return copy if copy and copy.size == blob.size else None
 
     @patient
@@ -110,9 +106,7 @@ class HubFolder(Folder):
         if copy := self.cached(blob):
             return copy.read(offset, size)
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
-        return _get_range(
-            blob, hf_hub_url(self.repository, blob.name, revision=self.commit), headers, offset, size
-        )[0]
+        return _get_range(blob, hf_hub_url(self.repository, blob.name, revision=self.commit), headers, offset, size)[0]
 
 
 @patient

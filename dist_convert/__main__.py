@@ -1,0 +1,3 @@
+from dist_convert.cli.main import run
+
+run()

@@ -1,0 +1,149 @@
+"""The product's functions. Each takes a `Job`, or a source and an output with the job's keys as keywords."""
+
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from dist_convert.engine.aliases import find_aliases
+from dist_convert.engine.driver import Driver, Listener, Result, open_pool
+from dist_convert.engine.inspection import Contents, list_contents, metadata_disagreements
+from dist_convert.engine.pool import available_cpus
+from dist_convert.engine.ray_session import ray_address
+from dist_convert.engine.record import fingerprint, read_record
+from dist_convert.engine.tasks import Probe
+from dist_convert.engine.verify import damage
+from dist_convert.engine.workspace import WORK, Workspace
+from dist_convert.errors import Refusal, as_conversion_errors, redact, refuse_if
+from dist_convert.formats.draft import Arrangement
+from dist_convert.job import Job
+from dist_convert.planning.blueprint import RECORD_FILE, REPORT_FILE, draw_up
+from dist_convert.planning.layout import lay_out
+from dist_convert.planning.partition import partition
+from dist_convert.planning.summary import Plan, summarize
+from dist_convert.sources.origin import Inputs, find_inputs
+from dist_convert.storage import stores
+from dist_convert.storage.folder import Folder
+
+__all__ = ["Contents", "Job", "Plan", "Result", "Verified", "clean", "convert", "inspect", "plan", "verify"]
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Verified:
+    output: str
+    files: int
+    bytes_read: int
+    seconds: float
+
+
+@as_conversion_errors()
+def convert(
+    source: Location | Job,
+    output: Location | None = None,
+    *,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Result:
+    """Converts a model. Calling it again resumes, or finds the work done.
+
+    Raises `Refusal` if the job or its input is wrong, and `Failure` if a retry may help.
+    """
+    started_at = time.monotonic()
+    job = _job(source, output, options)
+    if not job.output:
+        raise Refusal("the job has no output; give a folder or a URL")
+    ray_address(job.ray)
+    inputs = find_inputs(job)
+    identity = inputs.identity()
+    workspace = _workspace(job.output, job, inputs)
+
+    # With --force, an output is kept only if it reads back sound: that is how a damaged one is repaired.
+    if (record := workspace.finished(fingerprint(job, identity))) and not (
+        job.force and _damage(workspace.folder, job)
+    ):
+        if workspace.intent():
+            workspace.clean()
+        size = sum(file.size for file in record.files.values())
+        return Result(redact(job.output), 0, size, time.monotonic() - started_at, record.notes)
+
+    blueprint = draw_up(job, inputs)
+    _check_room(blueprint.arrange(find_aliases(blueprint.tensors, None)), workspace, job, fingerprint(job, identity))
+    return Driver(job, inputs, identity, blueprint, workspace, on_event or (lambda event: None), started_at).run()
+
+
+@as_conversion_errors()
+def plan(source: Location | Job, output: Location | None = None, **options: Any) -> Plan:
+    """Says what `convert` would do, from headers, and raises every refusal that they can decide. Writes nothing."""
+    job = _job(source, output, options)
+    inputs = find_inputs(job)
+    workspace = _workspace(job.output, job, inputs) if job.output else None
+    blueprint = draw_up(job, inputs)
+    aliases = find_aliases(blueprint.tensors, None)
+    arrangement = blueprint.arrange(aliases)
+    if workspace:
+        _check_room(arrangement, workspace, job, fingerprint(job, inputs.identity()))
+
+    sink = stores.sink_for(workspace.folder if workspace else stores.open_output(".", {}), WORK)
+    files = lay_out(arrangement.files, sink, job.part_size)
+    workers = job.workers or available_cpus()
+    work = partition(files, sink, workers, done={})
+    return summarize(blueprint, aliases, files, arrangement.preview(), work, inputs.source.folder, workers)
+
+
+@as_conversion_errors()
+def verify(output: Location, *, metadata: Location | None = None, **options: Any) -> Verified:
+    """Reads an output again, and raises `Refusal` with the name of each damaged tensor or file.
+
+    `metadata` is the JSON of a compiled MLC model to check against. Options: ray, workers, output_options.
+    """
+    started_at = time.monotonic()
+    job = _job(output, output, options)
+    folder = stores.open_folder(job.source, job.output_options)
+    if not (record := read_record(folder)):
+        raise Refusal(f"{folder} has no {RECORD_FILE}, so it is not a finished output of dist-convert")
+    refuse_if(_damage(folder, job))
+    refuse_if(metadata_disagreements(folder, stores.open_file(os.fspath(metadata), {}) if metadata else None))
+    size = sum(file.size for file in record.files.values())
+    return Verified(redact(job.source), len(record.files), size, time.monotonic() - started_at)
+
+
+@as_conversion_errors()
+def inspect(path: Location, **options: Any) -> Contents:
+    """Lists the tensors and aliases of a source or an output. Options: revision, source_options."""
+    job = _job(path, None, options)
+    return list_contents(stores.open_model(job.source, job.source_options, job.revision))
+
+
+@as_conversion_errors()
+def clean(output: Location, **options: Any) -> None:
+    """Removes the temporary files and open uploads of an abandoned run. Options: output_options."""
+    job = _job(output, output, options)
+    Workspace(stores.open_output(job.source, job.output_options)).clean()
+
+
+def _job(source: Location | Job, output: Location | None, options: dict[str, Any]) -> Job:
+    given = source.model_dump(exclude_unset=True) if isinstance(source, Job) else {"source": source}
+    return Job.of({**given, **({"output": output} if output else {}), **options})
+
+
+def _workspace(output: str, job: Job, inputs: Inputs) -> Workspace:
+    folder = stores.open_output(output, job.output_options)
+    for origin in (inputs.source, *inputs.adapters):
+        if stores.contains(folder, origin.folder) or any(stores.holds_target(folder, blob) for blob in origin.weights):
+            raise Refusal(f"the output {folder} is the source {origin.folder} or holds it; choose another output")
+    return Workspace(folder)
+
+
+def _check_room(arrangement: Arrangement, workspace: Workspace, job: Job, fingerprint: str) -> None:
+    lay_out(arrangement.files, stores.sink_for(workspace.folder, WORK), job.part_size)
+    names = {*(file.name for file in arrangement.files), *arrangement.preview(), RECORD_FILE, REPORT_FILE}
+    workspace.replaceable(names, fingerprint, job.force)
+
+
+def _damage(folder: Folder, job: Job) -> list[str]:
+    record, blob = read_record(folder), folder.find(RECORD_FILE)
+    assert record and blob
+    with open_pool(job.ray, job.workers, Probe([blob]), job.stall_timeout) as pool:
+        return list(damage(folder, record, pool))

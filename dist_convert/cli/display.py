@@ -1,0 +1,181 @@
+"""What the user sees: a progress bar on a terminal, log lines without one, or JSON Lines."""
+
+import dataclasses
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TextIO
+
+from dist_convert.errors import redact, some
+
+if TYPE_CHECKING:
+    from dist_convert.api import Contents, Plan, Result, Verified
+
+LOG_SECONDS = 10
+JSON_SECONDS = 1
+MAX_LISTED_FILES = 12
+
+
+def printable(text: str) -> str:
+    """Names come from untrusted files, and must not steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in redact(text))
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    print(printable(text), file=stream or sys.stdout, flush=True)
+
+
+def emit(event: str, content: Any) -> None:
+    fields = content if isinstance(content, dict) else dataclasses.asdict(content)
+    print(json.dumps({"event": event, **fields}), flush=True)
+
+
+def size(count: float) -> str:
+    power = min(4, (len(str(int(count))) - 1) // 3)
+    return f"{count / 1000**power:.{2 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+class Warnings(logging.Handler):
+    """Retries and replaced actors, at most one line a second."""
+
+    _shown_at = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.created > self._shown_at + 1:
+            self._shown_at = record.created
+            say(f"warning: {record.getMessage()}", sys.stderr)
+
+
+class Progress:
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._bar: Any = None
+        self._reused = 0
+        self._started_at = self._shown_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        now = time.monotonic()
+        if event["event"] == "start":
+            self._reused, self._started_at, self._shown_at = event["bytes_reused"], now, now
+            self._start(event)
+        elif self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=event["bytes_done"])
+        elif now > self._shown_at + (JSON_SECONDS if self._as_json else LOG_SECONDS):
+            self._shown_at = now
+            done, total = event["bytes_done"], event["bytes_total"]
+            rate = (done - self._reused) / (now - self._started_at)
+            left = f", {(total - done) / rate:.0f} s left" if rate else ""
+            if self._as_json:
+                emit("progress", event)
+            else:
+                say(f"{done / total:.0%}: {size(done)} of {size(total)}, {size(rate)}/s{left}", sys.stderr)
+
+    def _start(self, event: dict[str, Any]) -> None:
+        if self._as_json:
+            emit("start", event)
+            return
+        stored = f", {size(self._reused)} of it already stored" if self._reused else ""
+        say(
+            f"Writing {size(event['bytes_total'])}{stored}, with {event['workers']} workers on {event['executor']}",
+            sys.stderr,
+        )
+        if sys.stderr.isatty():
+            from rich import console, progress
+
+            columns = (
+                progress.BarColumn,
+                progress.DownloadColumn,
+                progress.TransferSpeedColumn,
+                progress.TimeRemainingColumn,
+            )
+            self._bar = progress.Progress(*(column() for column in columns), console=console.Console(stderr=True))
+            self._bar.add_task("", total=event["bytes_total"], completed=self._reused)
+            self._bar.start()
+
+
+def _table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for row in cells:
+        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+
+
+def _remarks(dropped: Iterable[str], notes: Iterable[str]) -> None:
+    if names := list(dropped):
+        say(f"Dropped {len(names)} source tensors that the model does not use: {some(names, 3)}")
+    for note in notes:
+        say(f"Note: {note}")
+
+
+def show_result(result: "Result") -> None:
+    _remarks(result.dropped, result.notes)
+    if not result.executor:
+        say(f"Already converted: {result.output} ({size(result.bytes_reused)})")
+        return
+    reused = f", reused {size(result.bytes_reused)}" if result.bytes_reused else ""
+    say(f"Converted to {result.output}: wrote {size(result.bytes_written)}{reused} in {result.seconds:.1f} s")
+
+
+def show_verified(result: "Verified") -> None:
+    say(f"Verified {result.output}: {result.files} files, {size(result.bytes_read)} in {result.seconds:.1f} s")
+
+
+def show_plan(plan: "Plan", explain: bool) -> None:
+    files = sorted(plan.files.items(), key=lambda file: -file[1])
+    rest = files[MAX_LISTED_FILES:]
+    listed = [
+        *files[:MAX_LISTED_FILES],
+        *([(f"{len(rest)} more files", sum(n for _, n in rest))] if rest else []),
+    ]
+    _table((name, size(count)) for name, count in listed)
+    kinds = sorted(
+        {
+            "/".join(name.split("/")[-3:-1]) or name.split(".")[-2]
+            for name in plan.quantized
+            if "/" in name or "." in name
+        }
+    )
+    kinds = sorted({kind.rpartition("/")[2] if "layer_" in kind else kind for kind in kinds})
+    quantized = f"{len(plan.quantized):,} matrices, {plan.quantized_share:.1%} of the bytes read: {some(kinds, 12)}"
+    say("")
+    _table(
+        [
+            ("Tensors", f"{plan.tensors:,}, and {len(plan.aliases)} aliases"),
+            ("Quantized", quantized if plan.quantized else "nothing"),
+            ("Reads", size(plan.bytes_read)),
+            (
+                "Writes",
+                f"{size(plan.bytes_written)}, {plan.bytes_stitched / plan.bytes_written:.1%} of it through the merger",
+            ),
+            ("Stages", some(map(size, plan.stage_bytes), 16)),
+            (
+                "Shards",
+                f"{plan.shards:,} for {plan.workers} workers; the busiest gets {plan.busiest_share:.2f}x the mean",
+            ),
+            ("Memory", f"{plan.memory_per_worker >> 20} MiB for each worker"),
+            ("Workers", f"nothing is gained past {plan.useful_workers:,}"),
+        ]
+    )
+    _remarks(plan.dropped, plan.notes)
+    if explain:
+        say("\nRewrite rules fired:" if plan.rules_fired else "\nNo rewrite rule fired.")
+        _table((f"  {rule}", count) for rule, count in plan.rules_fired.items())
+
+
+def show_contents(contents: "Contents") -> None:
+    _table((row["name"], row["dtype"], row["shape"], size(row["nbytes"]), row["file"]) for row in contents.tensors)
+    _table((alias, "is an alias of", target) for alias, target in contents.aliases.items())
+    _table((name, "was dropped:", why) for name, why in contents.dropped.items())
+    stages = enumerate(contents.stage_bytes)
+    _table((f"stage {stage}", f"rank {rank}", size(count)) for stage, count in stages for rank in range(contents.ranks))
+    total = size(sum(row["nbytes"] for row in contents.tensors))
+    say(f"{contents.format}: {len(contents.tensors):,} tensors, {len(contents.aliases)} aliases, {total}")

@@ -1,0 +1,135 @@
+"""The entry point: runs a command, and turns its end into an exit code."""
+
+import argparse
+import gc
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from dist_convert.cli import arguments, display, settings
+from dist_convert.errors import ConversionError, Refusal, as_conversion_errors
+from dist_convert.job import Job
+
+GRACE_SECONDS = 2.5
+"""Ray follows SIGTERM with SIGKILL after 3."""
+
+
+def run() -> NoReturn:
+    # Planning makes many small objects and frees few: collecting them would be a third of the start-up.
+    gc.set_threshold(200_000, 20, 50)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    logging.getLogger("dist_convert").addHandler(display.Warnings())
+    logging.getLogger("dist_convert").propagate = False
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, _stop)
+    try:
+        code = main(sys.argv[1:])
+        sys.stdout.flush()
+    except SystemExit as stop:
+        code = int(stop.code or 0)
+        if code:
+            _report("--json" in sys.argv, "interrupted; run the same command again to resume", code)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        code = 128 + signal.SIGPIPE
+    # Without waiting for threads that a store keeps waiting, or unloading libraries: all is stored by now.
+    os._exit(code)
+
+
+def _stop(number: int, frame: object) -> None:
+    signal.signal(number, signal.SIG_IGN)
+    threading.Timer(GRACE_SECONDS, os._exit, [128 + number]).start()
+    raise SystemExit(128 + number)
+
+
+def main(argv: Sequence[str]) -> int:
+    try:
+        with as_conversion_errors():
+            _dispatch(arguments.parse(argv))
+    except ConversionError as error:
+        return _report("--json" in argv, str(error), 2 if isinstance(error, Refusal) else 1)
+    except BrokenPipeError:
+        raise
+    except Exception:
+        return _report("--json" in argv, f"unexpected, please report it:\n{traceback.format_exc()}", 1)
+    return 0
+
+
+def _report(as_json: bool, message: str, code: int) -> int:
+    display.say(f"error: {message}", sys.stderr)
+    if as_json:
+        display.emit("error", {"exit_code": code, "message": display.printable(message)})
+    return code
+
+
+def _dispatch(given: argparse.Namespace) -> None:
+    if given.command == "schema":
+        print(json.dumps(Job.model_json_schema(), indent=2))
+        return
+    if given.command == "submit":
+        _submit(given)
+        return
+    from dist_convert import api
+
+    result: Any
+    show: Any
+    match given.command:
+        case "convert":
+            with display.Progress(given.json) as progress:
+                result, show = api.convert(_job(given), on_event=progress), display.show_result
+        case "plan":
+            result, show = api.plan(_job(given)), lambda plan: display.show_plan(plan, given.explain)
+        case "verify":
+            result, show = (
+                api.verify(given.path, metadata=given.metadata, **_options(given)),
+                display.show_verified,
+            )
+        case "inspect":
+            result, show = api.inspect(given.path, **_options(given)), display.show_contents
+        case _:
+            api.clean(given.path, **_options(given))
+            result, show = {}, lambda _: display.say(f"No unfinished work is left in {given.path}")
+    if given.json:
+        display.emit("result", result)
+    else:
+        show(result)
+
+
+def _options(given: argparse.Namespace) -> dict[str, Any]:
+    return settings.overridden(arguments.job_options(given), given.set)
+
+
+def _job(given: argparse.Namespace) -> Job:
+    values = settings.overridden(settings.gather(given.config, arguments.job_options(given)), given.set)
+    if "source" not in values:
+        raise Refusal("no source: give SOURCE, or a job with --config, DIST_CONVERT_JOB or DIST_CONVERT_JOB_PATH")
+    return Job.of(values)
+
+
+def _submit(given: argparse.Namespace) -> None:
+    from dist_convert.cli.submit import run_job
+    from dist_convert.engine.driver import Result
+
+    with display.Progress(given.json) as progress:
+
+        def on_event(event: dict[str, Any]) -> None:
+            if event["event"] in ("start", "progress"):
+                progress(event)
+            elif event["event"] == "submitted" and given.json:
+                display.emit("submitted", event)
+            else:
+                display.say(event.get("line", f"Following the job {event.get('job_id')}"), sys.stderr)
+
+        last = run_job(given.address, given.attach or _job(given), given.detach, on_event)
+    if given.json:
+        display.emit(last["event"], last)
+    elif last.pop("event") == "submitted":
+        display.say(last["job_id"])
+    else:
+        display.show_result(Result(**last))

@@ -1,0 +1,132 @@
+"""Gathers one job from the environment, a file, options and overrides. Later ones win."""
+
+import base64
+import binascii
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from dist_convert.errors import Refusal
+
+MAX_JOB_BYTES = 1 << 20
+MAX_JOB_VALUES = 100_000
+MAX_JOB_DEPTH = 32
+
+
+def gather(config: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for layer in _layers(config, options):
+        for key, value in layer.items():
+            _merge(values, _spelled(key), value)
+    return values
+
+
+def overridden(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    for override in overrides:
+        path, equals, text = override.partition("=")
+        if not equals or not path:
+            raise Refusal("--set takes KEY=VALUE, such as source_options.anon=true")
+        first, *rest = path.strip().split(".")
+        _assign(values, [_spelled(first), *rest], _parse(text.encode(), f"--set {path}"), path)
+    return values
+
+
+def _spelled(key: object) -> str:
+    return str(key).lower().replace("-", "_")
+
+
+def _layers(config: str | None, options: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    if path := os.environ.get("DIST_CONVERT_JOB_PATH"):
+        yield _read(path)
+    if text := os.environ.get("DIST_CONVERT_JOB", "").strip().removeprefix("\ufeff"):
+        try:
+            content = text.encode() if text.startswith("{") else base64.b64decode("".join(text.split()), validate=True)
+        except (binascii.Error, ValueError):
+            raise Refusal("DIST_CONVERT_JOB must be a JSON object, plain or in base64") from None
+        yield _mapping(content, "DIST_CONVERT_JOB")
+    if config:
+        yield _read(config)
+    yield options
+
+
+def _read(location: str) -> Mapping[str, Any]:
+    from dist_convert.storage.stores import open_file
+
+    return _mapping(open_file(location, {}).read_whole(MAX_JOB_BYTES), location)
+
+
+def _mapping(content: bytes, where: str) -> Mapping[str, Any]:
+    job = _parse(content, where)
+    if not isinstance(job, dict):
+        raise Refusal(f"{where} must hold a job: a YAML or JSON mapping of keys to values")
+    if len(set(map(_spelled, job))) < len(job):
+        raise Refusal(f"{where} gives a key in two spellings")
+    return job
+
+
+def _parse(content: bytes, where: str) -> Any:
+    import yaml
+
+    def unique(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
+        keys = [str(key) for key, _ in pairs]
+        if len(set(keys)) < len(keys):
+            raise Refusal(f"{where} gives the key '{next(key for key in keys if keys.count(key) > 1)}' twice")
+        return {str(key): value for key, value in pairs}
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+            unique([(key.value, None) for key, _ in node.value if isinstance(key.value, str)])
+            return super().construct_mapping(node, deep)
+
+    try:
+        try:
+            value = json.loads(content, object_pairs_hook=unique)  # YAML would reject the tabs that JSON allows.
+        except ValueError:
+            value = yaml.load(content, Loader)
+    except yaml.YAMLError as error:
+        # Not the error's own text, which quotes the line: that may hold a secret.
+        mark = getattr(error, "problem_mark", None)
+        cause = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else "it is not UTF-8 or UTF-16 text"
+        raise Refusal(f"{where} is not valid YAML or JSON ({cause})") from None
+    except (RecursionError, ValueError):
+        raise Refusal(f"{where} is nested too deeply, or holds an impossible value") from None
+    _check_size(value, where)
+    return value
+
+
+def _check_size(value: Any, where: str) -> None:
+    """YAML's aliases let a small file stand for a huge or endless one."""
+    level, count = [value], 0
+    for _ in range(MAX_JOB_DEPTH):
+        containers = [
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        ]
+        if (count := count + sum(map(len, containers))) > MAX_JOB_VALUES:
+            break
+        level = [child for container in containers for child in container]
+    if level:
+        raise Refusal(f"{where} is above the limit of {MAX_JOB_VALUES:,} values or {MAX_JOB_DEPTH} levels")
+
+
+def _merge(target: dict[str, Any], key: str, value: Any) -> None:
+    if isinstance(value, dict) and isinstance(target.get(key), dict):
+        for inner, item in value.items():
+            _merge(target[key], inner, item)
+    else:
+        target[key] = value
+
+
+def _assign(target: Any, keys: list[str], value: Any, path: str) -> None:
+    for position, key in enumerate(keys, 1):
+        place: str | int = key
+        if isinstance(target, list) and key.isdecimal() and int(key) < len(target):
+            place = int(key)
+        elif not isinstance(target, dict):
+            raise Refusal(f"--set {path}: the job has nothing at '{key}' to set")
+        if position == len(keys):
+            target[place] = value
+        else:
+            if isinstance(target, dict) and target.get(place) is None:
+                target[place] = {}
+            target = target[place]

@@ -1,0 +1,127 @@
+"""`dist-convert.json`, which says what an output is, and `dist-convert.parquet`, with a row for each tensor."""
+
+import bisect
+import hashlib
+import io
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from dist_convert.engine.parts import Cell, joint_digest
+from dist_convert.errors import Refusal
+from dist_convert.job import LOCATIONS, Job
+from dist_convert.planning.blueprint import RECORD_FILE, Blueprint
+from dist_convert.planning.layout import LaidOut
+from dist_convert.sources.checkpoint import MAX_JSON_BYTES, parse_json
+from dist_convert.storage.folder import Folder, checked_name
+
+SCHEMA_VERSION = 1
+
+
+class FileRecord(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    size: int = Field(ge=0)
+    part_size: int = Field(ge=4096)
+    xxh3: str
+    md5: str | None = None
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    schema_version: int = SCHEMA_VERSION
+    product_version: str
+    fingerprint: str
+    job: dict[str, Any]
+    source: dict[str, Any]
+    files: dict[str, FileRecord]
+    notes: list[str]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def fingerprint(job: Job, identity: Mapping[str, Any]) -> str:
+    """Of all that decides the output. The inputs count by their files, not by how their location was typed."""
+    settings = {key: value for key, value in job.recipe().items() if key not in LOCATIONS and key != "revision"}
+    return digest([settings, identity])
+
+
+def read_record(folder: Folder) -> Record | None:
+    if not (blob := folder.find(RECORD_FILE)):
+        return None
+    content = parse_json(blob.read_whole(MAX_JSON_BYTES), blob)
+    if content.get("schema_version") != SCHEMA_VERSION:
+        raise Refusal(f"{blob} has the schema version {content.get('schema_version')!r}; upgrade dist-convert")
+    try:
+        record = Record.model_validate(content)
+    except ValidationError as error:
+        raise Refusal(f"{blob} is damaged at {'.'.join(map(str, error.errors()[0]['loc']))}") from None
+    for name in record.files:
+        if "/" in checked_name(name, str(blob)):
+            raise Refusal(f"{blob} is damaged: an output has no subfolders, and it lists {name}")
+    return record
+
+
+def cells_within(cells: Sequence[Cell], start: int, stop: int) -> Sequence[Cell]:
+    first, last = (bisect.bisect_left(cells, edge, key=lambda cell: cell.start) for edge in (start, stop))
+    return cells[first:last]
+
+
+def report_rows(
+    blueprint: Blueprint,
+    files: Sequence[LaidOut],
+    aliases: Mapping[str, str],
+    cells: Mapping[str, Sequence[Cell]],
+    errors: Mapping[str, float],
+) -> Iterator[dict[str, Any]]:
+    places = {
+        tensor.name: (file.upload.name, offset) for file in files for offset, _, tensor in file.segments if tensor
+    }
+    for tensor in blueprint.tensors:
+        row = {"name": tensor.name, "sources": tensor.sources, "shape": tensor.shape, "stage": tensor.stage}
+        row["dtype"] = tensor.expr.dtype.name
+        if tensor.name in aliases:
+            yield {**row, "alias_of": aliases[tensor.name]}
+        elif tensor.name in places:
+            file, offset = places[tensor.name]
+            own = cells_within(cells[file], offset, offset + tensor.expr.nbytes)
+            place = {"file": file, "offset": offset, "nbytes": tensor.expr.nbytes}
+            yield {**row, **place, "xxh3": joint_digest(own), "error": errors.get(tensor.name)}
+    yield from ({"name": name, "sources": [name], "dropped": why} for name, why in blueprint.dropped.items())
+
+
+def write_report(rows: Iterator[dict[str, Any]]) -> bytes:
+    import pyarrow as arrow
+    from pyarrow import json as arrow_json
+    from pyarrow import parquet
+
+    text, count = arrow.string(), arrow.int64()
+    columns = {
+        "name": text, "sources": arrow.list_(text), "shape": arrow.list_(count), "dtype": text, "file": text,
+        "offset": count, "nbytes": count, "stage": count, "alias_of": text, "dropped": text,
+        "error": arrow.float64(), "xxh3": text,
+    }  # fmt: skip
+    # By way of JSON, because a table built from Python objects makes pyarrow import pandas.
+    lines = "\n".join(map(json.dumps, rows)).encode()
+    table = arrow_json.read_json(
+        io.BytesIO(lines),
+        arrow_json.ReadOptions(use_threads=False, block_size=16 << 20),
+        arrow_json.ParseOptions(explicit_schema=arrow.schema(columns)),
+    )
+    parquet.write_table(table, out := io.BytesIO(), compression="zstd")
+    return out.getvalue()
+
+
+def read_report(content: bytes) -> list[dict[str, Any]]:
+    import pyarrow as arrow
+    from pyarrow import parquet
+
+    try:
+        return parquet.ParquetFile(io.BytesIO(content)).read(use_threads=False).to_pylist()  # type: ignore[no-any-return]
+    except (arrow.ArrowException, OSError) as error:
+        raise Refusal(f"the report is damaged: {error}") from None

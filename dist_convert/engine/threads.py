@@ -1,0 +1,48 @@
+"""Workers on threads. The kernels, hashes and I/O all let go of the GIL."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from dist_convert.engine.pool import POLL_SECONDS, Pool, available_cpus
+from dist_convert.engine.worker import Task, Worker
+
+
+class ThreadPool(Pool):
+    name = "threads"
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._workers = [Worker() for _ in range(size)]
+        self._threads = ThreadPoolExecutor(size, "dist-convert")
+        self._busy: dict[Future[Any], tuple[Worker, Task]] = {}
+
+    def idle(self) -> list[Worker]:
+        busy = {worker for worker, _ in self._busy.values()}
+        return [worker for worker in self._workers if worker not in busy]
+
+    def start(self, worker: Worker, task: Task) -> None:
+        self._busy[self._threads.submit(worker.run, task)] = worker, task
+
+    def collect(self) -> list[tuple[Task, Any]]:
+        done, _ = wait(self._busy, POLL_SECONDS, FIRST_COMPLETED)
+        return [(self._busy.pop(future)[1], future.result()) for future in done]
+
+    def produced(self) -> int:
+        return sum(worker.pulse().produced for worker in self._workers)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.cancelled = True
+        wait(self._busy, 1)  # One tile, unless a store keeps a worker waiting.
+        self._threads.shutdown(wait=False)
+
+
+@contextlib.contextmanager
+def thread_pool(workers: int | None) -> Iterator[Pool]:
+    # One BLAS thread for each worker, as on Ray: more would compete with the other workers.
+    with threadpool_limits(1, "blas"), contextlib.closing(ThreadPool(workers or available_cpus())) as pool:
+        yield pool

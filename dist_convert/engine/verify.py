@@ -1,0 +1,64 @@
+"""Reads an output again, and checks it against its record."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from dist_convert.engine.parts import Cell, joint_digest
+from dist_convert.engine.pool import Pool
+from dist_convert.engine.record import FileRecord, Record, cells_within, read_report
+from dist_convert.engine.tasks import HashCells
+from dist_convert.planning.blueprint import REPORT_FILE
+from dist_convert.sources.origin import MAX_SIDE_BYTES
+from dist_convert.storage.folder import MIB, Blob, Folder
+
+TASK_BYTES = 128 * MIB
+
+
+def hash_ranges(pool: Pool, ranges: Iterable[tuple[Blob, int, int]]) -> dict[tuple[Blob, int], Cell]:
+    """Each range's cell, by its file and start."""
+    batches = defaultdict(list)
+    for blob, start, stop in ranges:
+        batches[blob, start // TASK_BYTES].append((start, stop))
+    tasks = [HashCells(blob, sorted(batch)) for (blob, _), batch in batches.items()]
+    return {(task.blob, cell.start): cell for task, cells in zip(tasks, pool.map(tasks)) for cell in cells}
+
+
+def damage(folder: Folder, record: Record, pool: Pool) -> Iterator[str]:
+    present, blobs = folder.files(), {}
+    for name, file in record.files.items():
+        blob = present.get(name) or folder.find(name)
+        if blob and blob.size == file.size:
+            blobs[name] = blob
+        else:
+            yield f"{name} has {blob.size:,} bytes, not {file.size:,}" if blob else f"{name} is missing"
+
+    # The report says where the tensors lie, so the rest can be checked only if it is sound.
+    if REPORT_FILE not in blobs:
+        return
+    report = blobs.pop(REPORT_FILE)
+    if found := list(_damage_of({report: (record.files[REPORT_FILE], [])}, pool)):
+        yield from found
+        return
+    tensors = defaultdict(list)
+    for row in read_report(report.read_whole(MAX_SIDE_BYTES)):
+        tensors[row["file"]].append(row)
+    yield from _damage_of({blob: (record.files[name], tensors[name]) for name, blob in blobs.items()}, pool)
+
+
+def _damage_of(files: dict[Blob, tuple[FileRecord, Sequence[dict[str, Any]]]], pool: Pool) -> Iterator[str]:
+    ranges = {}
+    for blob, (file, tensors) in files.items():
+        edges = {edge for row in tensors if row["nbytes"] for edge in (row["offset"], row["offset"] + row["nbytes"])}
+        ranges[blob] = list(pairwise(sorted({*edges, *range(0, file.size, file.part_size), file.size})))
+    hashed = hash_ranges(pool, ((blob, *span) for blob, spans in ranges.items() for span in spans))
+    for blob, (file, tensors) in files.items():
+        cells = [hashed[blob, start] for start, _ in ranges[blob]]
+        if joint_digest(cells) != file.xxh3:
+            damaged = [
+                f"{row['name']} in {blob.name} is damaged"
+                for row in tensors
+                if joint_digest(cells_within(cells, row["offset"], row["offset"] + row["nbytes"])) != row["xxh3"]
+            ]
+            yield from damaged or [f"{blob.name} is damaged{' in its headers' if tensors else ''}"]

@@ -1,0 +1,127 @@
+"""The output folder: what is in it, which run owns it, and what may be removed from it."""
+
+import contextlib
+import json
+import re
+import uuid
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+
+from dist_convert.engine.journal import Journal
+from dist_convert.engine.record import Record, read_record
+from dist_convert.errors import Failure, Refusal, some
+from dist_convert.storage import stores
+from dist_convert.storage.folder import WritableFolder
+from dist_convert.storage.local import LocalFolder
+
+WORK = ".dist-convert"
+OWNER = f"{WORK}/owner"
+INTENT = f"{WORK}/commit.json"
+_MODEL_FILE = re.compile(
+    r"model\.bin|.*\.safetensors|.*\.(safetensors|bin)\.index\.json|(pytorch|adapter)_model[-\w]*\.bin"
+    r"|params_shard_\d+\.bin|(tensor|ndarray)-cache(-b16)?\.json|mlc-chat-config\.json|model-metadata\.json"
+    r"|dist-convert\.(json|parquet)"
+)
+_MODEL_SIDE_FILE = re.compile(
+    r"(\w+_)?vocabulary(_\d+)?\.(json|txt)|vmap\.txt|(|adapter_|generation_|tokenizer_|(pre)?processor_)config\.json"
+    r"|tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|(special_tokens_map|added_tokens|normalizer)\.json"
+    r"|chat_template\.(json|jinja)|spiece\.model|sentencepiece\.bpe\.model|(source|target)\.spm"
+)
+_MARKS_A_MODEL = re.compile(
+    r"model\.bin|(pytorch_)?model[-.\w]*\.(safetensors|bin)|params_shard_\d+\.bin|dist-convert\.json"
+)
+
+
+class Workspace:
+    """The newest run owns the output, so a dead one blocks nobody.
+
+    An older run stops when it sees that. It cannot publish meanwhile: the new owner removes what other jobs
+    have staged, and the same job stages the same bytes.
+    """
+
+    def __init__(self, folder: WritableFolder) -> None:
+        self.folder = folder
+        self.run_id = uuid.uuid4().hex.encode()
+
+    def record(self) -> Record | None:
+        with contextlib.suppress(Refusal):
+            return read_record(self.folder)
+        return None
+
+    def finished(self, fingerprint: str) -> Record | None:
+        """The record, if this very job's output is here with all its files."""
+        record = self.record()
+        if not record or record.fingerprint != fingerprint:
+            return None
+        present = self.folder.files()
+        is_whole = all(name in present and present[name].size == file.size for name, file in record.files.items())
+        return record if is_whole else None
+
+    def intent(self) -> dict[str, str]:
+        """Set from the start of a commit: the files that it may remove or add, each with the staging it is from."""
+        with contextlib.suppress(ValueError):
+            return dict(json.loads(self.folder.get(INTENT) or b"{}"))
+        return {}
+
+    def set_intent(self, files: dict[str, str]) -> None:
+        self.folder.put(INTENT, json.dumps(files).encode())
+
+    def replaceable(self, names: Collection[str], fingerprint: str, force: bool) -> set[str]:
+        """The files that must go before `names` can appear. Refuses if that would lose anything unasked."""
+        present, record = self.folder.files().keys(), self.record()
+        listed = {*(record.files if record else ()), *self.intent()}
+        ours = {*self.intent(), *(listed if record and record.fingerprint == fingerprint else ())}
+        has_model = any(map(_MARKS_A_MODEL.fullmatch, present)) or listed
+        old = {
+            name
+            for name in present
+            if name in listed or _is_loaded(name, names) or (has_model and _MODEL_SIDE_FILE.fullmatch(name))
+        }
+        if ours:
+            ours |= {"dist-convert.json"}
+        if not force and (
+            others := sorted(name for name in old - ours if not ours or _is_loaded(name, names) or name in names)
+        ):
+            raise Refusal(f"{self.folder} holds another model ({some(others, 3)}); use --force to replace it")
+        if foreign := sorted((present & set(names)) - old):
+            raise Refusal(
+                f"{some(foreign)} in {self.folder} is not part of a model, and would be overwritten; move it away"
+            )
+        return old if force else old & ours
+
+    def claim(self) -> None:
+        if isinstance(self.folder, LocalFolder) and self.folder.path(WORK).is_symlink():
+            raise Refusal(f"{self.folder}/{WORK} is a link; remove it")
+        try:
+            self.folder.put(OWNER, self.run_id)
+        except (PermissionError, FileNotFoundError) as error:
+            raise Refusal(f"cannot write to {self.folder}: {error}") from None
+
+    def check_owner(self) -> None:
+        if self.folder.get(OWNER) != self.run_id:
+            raise Failure(f"another run has taken over {self.folder}")
+
+    def discard_stagings(self, but: str | None = None) -> None:
+        for staging in (f"{WORK}/{name}" for name in self.folder.subfolders(WORK)):
+            if staging != but:
+                sink = stores.sink_for(self.folder, staging)
+                with ThreadPoolExecutor(16) as pool:
+                    list(pool.map(sink.abandon, Journal(self.folder, staging).read().handles))
+                self.folder.remove_tree(staging)
+
+    def clean(self) -> None:
+        """Removes all unfinished work, and no finished file."""
+        self.discard_stagings()
+        self.folder.remove_tree(WORK)
+
+    def release(self) -> None:
+        """After a refusal: leaves no trace, unless there is work to resume."""
+        if self.folder.get(OWNER) == self.run_id and not self.folder.subfolders(WORK) and not self.intent():
+            self.folder.remove_tree(WORK)
+
+
+def _is_loaded(name: str, beside: Collection[str]) -> bool:
+    """Whether a loader of the new model could pick this file up, or it is the weights of an old one."""
+    if name.endswith(".safetensors") and not name.startswith(("model", "adapter_model", "consolidated")):
+        return any(new.endswith(".safetensors") for new in beside)  # vLLM takes every such file.
+    return bool(_MODEL_FILE.fullmatch(name))

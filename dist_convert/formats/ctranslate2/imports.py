@@ -1,0 +1,34 @@
+"""Halves the time that torch and transformers take to import, in a process that will only trace."""
+
+import contextlib
+import os
+import sys
+import types
+from typing import Any
+
+# transformers imports each of these if it is installed.
+_OPTIONAL = (
+    "accelerate", "deepspeed", "flash_attn", "kernels", "librosa", "pandas", "peft", "PIL", "scipy", "sklearn",
+    "soundfile", "torchao", "torchaudio", "torchvision", "triton",
+)  # fmt: skip
+
+
+def _unchanged(function: Any = None, *_: Any, **__: Any) -> Any:
+    return function or _unchanged
+
+
+def _stand_in(name: str, **attributes: Any) -> None:
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__dict__.update(attributes)
+
+
+def trim_imports() -> None:
+    sys.modules.update(dict.fromkeys(_OPTIONAL))  # type: ignore[arg-type]
+    os.environ["USE_HUB_KERNELS"] = "0"
+    import torch
+
+    # Nothing is compiled or distributed here, and those two pull in sympy and 800 more modules.
+    torch.distributed.is_available = lambda: False
+    _stand_in("torch._dynamo", allow_in_graph=_unchanged, disable=_unchanged, assume_constant_result=_unchanged)
+    _stand_in("torch._dynamo._trace_wrapped_higher_order_op", TransformGetItemToIndex=contextlib.nullcontext)
+    torch._dynamo = sys.modules["torch._dynamo"]

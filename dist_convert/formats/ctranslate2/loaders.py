@@ -1,0 +1,245 @@
+"""Runs transformers' loading and CTranslate2's loaders on recording tensors.
+
+All that leans on the private names of those two libraries is here.
+"""
+
+import contextlib
+import re
+import tempfile
+import threading
+import types
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from ctranslate2.converters import transformers as stock
+from ctranslate2.specs import model_spec
+
+from dist_convert.errors import ConversionError, Refusal, some
+from dist_convert.formats.ctranslate2 import fidelity
+from dist_convert.formats.ctranslate2.recording import Recorded, expression
+from dist_convert.formats.ctranslate2.trace import Trace, Variable
+from dist_convert.formats.ctranslate2.vocabulary import fit_vocabulary
+from dist_convert.graph import ops
+from dist_convert.graph.nodes import Source
+from dist_convert.kernels.dtypes import FLOAT16
+from dist_convert.sources.checkpoint import Checkpoint
+from dist_convert.sources.modules import TOWER
+from dist_convert.sources.quantized import is_awq
+
+_AWQ_PARTS = ("qweight", "scales", "qzeros")
+_ABSENT = "absent:"
+_NOT_IN_RUNTIME = re.compile(
+    rf"{TOWER}|.*(masked_spec_embed|final_logits_bias|layer_scalar|position_ids|eoi_embedding)$"
+)
+_one_at_a_time = threading.Lock()  # The loaders are shared objects with state.
+
+
+def run_loader(checkpoint: Checkpoint, as_float16: bool, trust_remote_code: bool) -> Trace:
+    with _one_at_a_time, _quiet(), torch.no_grad(), checkpoint.side_folder() as folder:
+        with _refusing("transformers cannot read config.json"):
+            config = _read_config(checkpoint, folder, trust_remote_code)
+        loader = stock._MODEL_LOADERS.get(type(config).__name__)
+        if loader is None:
+            raise Refusal(
+                f"CTranslate2 does not run {config.model_type} models; try --to compressed-tensors or --to safetensors"
+            )
+        problems = list(fidelity.inexpressible(config))
+        with _refusing("transformers cannot load the model", problems):
+            model = _load_model(checkpoint, loader, config, folder, as_float16, trust_remote_code)
+        loaded = _sources_by_name(model)
+        with _refusing("transformers cannot load the tokenizer; are its files in the source?", problems):
+            tokenizer = _load_tokenizer(checkpoint, folder, trust_remote_code)
+        with _refusing("CTranslate2's loader rejects the model", problems):
+            spec, notes = _make_spec(loader, model, tokenizer, loaded)
+            spec.validate()
+
+    variables = _variables(spec)
+    used = {name for variable in variables for name in variable.sources}
+    if absent := sorted(name.removeprefix(_ABSENT) for name in used if name.startswith(_ABSENT)):
+        problems.append(f"the source lacks {some(absent)}, which its config.json calls for")
+    part_of_model = {
+        source for name, sources in loaded.items() if not _NOT_IN_RUNTIME.match(name) for source in sources
+    }
+    stored = {name for x in checkpoint.tensors.values() for name in ops.source_names(x)}
+    if lost := sorted(stored & part_of_model - used - _tied_twins(model, loaded, used)):
+        problems.append(f"CTranslate2 has no place for {some(lost)}, so its results would differ")
+    dropped = dict.fromkeys(sorted(stored - used), "CTranslate2's model of this architecture does not use it")
+    takes_mapping = hasattr(spec, "register_vocabulary_mapping")
+    return Trace(spec.name, spec.revision, variables, _documents(spec), takes_mapping, dropped, notes, problems)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    logs = transformers.logging
+    verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity(logs.CRITICAL)
+    logs.disable_progress_bar()
+    try:
+        # The loaders collect garbage after each layer, to free weights that we never hold.
+        with warnings.catch_warnings(action="ignore"), mock.patch.object(stock, "gc"):
+            yield
+    finally:
+        logs.set_verbosity(verbosity)
+        if bars:
+            logs.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def _refusing(what: str, earlier: list[str] | None = None) -> Iterator[None]:
+    """The libraries have only the config and headers to go on, so whatever they raise is about the input."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise Refusal(*(earlier or ()), *refusal.reasons) from None
+    except ConversionError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:1000]
+        raise Refusal(*(earlier or ()), f"{what}: {type(error).__name__}: {cause}") from None
+
+
+def _read_config(checkpoint: Checkpoint, folder: str, trust_remote_code: bool) -> Any:
+    kind = checkpoint.config.get("model_type")
+    if not trust_remote_code and kind not in transformers.CONFIG_MAPPING:
+        advice = (
+            "it brings its own code, which needs --trust-remote-code" if "auto_map" in checkpoint.config else "check it"
+        )
+        raise Refusal(f"transformers does not know the model_type {kind!r} of config.json; {advice}")
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def _load_tokenizer(checkpoint: Checkpoint, folder: str, trust_remote_code: bool) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    # Without its files, transformers makes a tokenizer of a few special tokens.
+    needed = {*tokenizer.vocab_files_names.values(), "tokenizer.json"} - {"tokenizer_config.json"}
+    if tokenizer.vocab_files_names and not needed & checkpoint.files.keys():
+        raise Refusal(f"the source has no tokenizer: none of {some(sorted(needed))}")
+    return tokenizer
+
+
+def _load_model(
+    checkpoint: Checkpoint, loader: Any, config: Any, folder: str, as_float16: bool, trust_remote_code: bool
+) -> Any:
+    model_class = getattr(transformers, loader.architecture_name)
+    if hasattr(loader, "get_model_class"):
+        model_class = loader.get_model_class(config, model_class)
+    options = loader.get_model_kwargs(config) if hasattr(loader, "get_model_kwargs") else {}
+    if loader.architecture_name.startswith("Auto"):
+        with torch.device("meta"):
+            model_class = type(model_class.from_config(config, trust_remote_code=trust_remote_code))
+    if "generation_config.json" in checkpoint.files:
+        options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+
+    state = {name: Recorded(x) for name, x in checkpoint.tensors.items()}
+    if awq := is_awq(checkpoint):
+        del config.quantization_config  # Its quantizer wants a GPU. The packed tensors are attached below.
+    any_source = next(leaf for x in checkpoint.tensors.values() for leaf in x.walk() if isinstance(leaf, Source))
+    with mock.patch.object(model_class, "_finalize_model_loading", _finalizer(model_class, any_source)):
+        model = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=torch.float16 if as_float16 else config.dtype,
+            **options,
+        )
+    if awq:
+        _attach_awq(model, checkpoint)
+    return model
+
+
+def _finalizer(model_class: Any, template: Source) -> Any:
+    """Marks the weights that the source lacks, where transformers would fill them with random numbers."""
+    finalize = model_class._finalize_model_loading
+
+    def marking(model: Any, load_config: Any, report: Any) -> Any:
+        if wrong := sorted(
+            f"{name} is {list(found)}, not {list(shape)}" for name, found, shape in report.mismatched_keys
+        ):
+            raise Refusal(f"config.json does not fit the weights: {some(wrong, 3)}")
+        missing, tied = report.missing_keys, model.all_tied_weights_keys
+        stored = {tied.get(name, name) for name in (*tied, *tied.values()) if name not in missing}
+        for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+            module = model.get_submodule(name.rpartition(".")[0])
+            is_computed = "Sinusoidal" in type(module).__name__
+            if name in missing and tied.get(name, name) not in stored and not is_computed:
+                like = expression(torch.empty(0, dtype=parameter.dtype))
+                marker = replace(template, dims=tuple(parameter.shape), element=like.dtype, name=_ABSENT + name)
+                placeholder = torch.nn.Parameter(Recorded(marker), requires_grad=False)
+                placeholder._is_hf_initialized = True
+                setattr(module, name.rpartition(".")[2], placeholder)
+                missing.discard(name)
+        return finalize(model, load_config, report)
+
+    return staticmethod(marking)
+
+
+def _attach_awq(model: Any, checkpoint: Checkpoint) -> None:
+    settings = checkpoint.config["quantization_config"]
+    model.config.get_text_config().quantization_config = types.SimpleNamespace(
+        quant_method="awq",
+        version=str(settings.get("version", "gemm")).lower(),
+        bits=settings.get("bits", 4),
+        group_size=settings.get("group_size", 128),
+    )
+    for name, x in checkpoint.tensors.items():
+        module, _, leaf = name.rpartition(".")
+        if leaf in _AWQ_PARTS:
+            model.get_submodule(module).register_buffer(leaf, Recorded(ops.cast(x, FLOAT16) if leaf == "scales" else x))
+
+
+def _sources_by_name(model: Any) -> dict[str, tuple[str, ...]]:
+    """Taken before the loader runs, which deletes what it has read."""
+    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+    return {name: tensor.sources for name, tensor in named if isinstance(tensor, Recorded)}
+
+
+def _tied_twins(model: Any, loaded: dict[str, tuple[str, ...]], used: set[str]) -> set[str]:
+    """A table that is stored once more under a name that only exists to be shared."""
+    roots = {root for name, root in model.all_tied_weights_keys.items() if used & set(loaded.get(name, ()))}
+    return {source for root in roots if root.endswith("shared.weight") for source in loaded.get(root, ())}
+
+
+def _make_spec(loader: Any, model: Any, tokenizer: Any, loaded: dict[str, tuple[str, ...]]) -> tuple[Any, list[str]]:
+    parameters = dict(model.named_parameters())
+    if not hasattr(model.config, "normalize_before") and isinstance(loader, stock.BartLoader):
+        # Old configs stated what is fixed in each architecture, and the loaders still ask.
+        model.config.normalize_before = model.config.model_type != "bart"
+    if model.config.model_type == "pegasus" and not hasattr(model.config, "normalize_embedding"):
+        model.config.normalize_embedding = False
+    spec = loader(model, tokenizer)
+    fidelity.repair(spec, model.config, parameters)
+    notes = fit_vocabulary(spec, tokenizer, renumbered_by_loader=isinstance(loader, stock.M2M100Loader))
+    if any(source.startswith(_ABSENT) for source in loaded.get("pooler.dense.weight", ())):
+        del spec.pooler_dense, spec.pooler_activation
+        notes.append("The source has no pooler, so the model gives no pooler_output.")
+    return spec, notes
+
+
+def _variables(spec: Any) -> list[Variable]:
+    variables = []
+
+    def collect(parent: Any, name: str, value: Any) -> None:
+        if isinstance(value, str):
+            return
+        is_quantizable = hasattr(parent, f"{name.rpartition('/')[2]}_scale")
+        if isinstance(value, model_spec.NumpyVariable):
+            variables.append(Variable(name, ops.constant(value.array), is_quantizable, False, ()))
+        else:
+            sources = value.tensor.sources if isinstance(value.tensor, Recorded) else ()
+            variables.append(Variable(name, expression(value.tensor), is_quantizable, True, sources))
+
+    model_spec.visit_spec(spec, collect)
+    return sorted(variables, key=lambda variable: variable.name)
+
+
+def _documents(spec: Any) -> dict[str, bytes]:
+    spec._serialize = lambda path: None
+    with tempfile.TemporaryDirectory(prefix="dist-convert-") as folder:
+        spec.save(folder)
+        return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}

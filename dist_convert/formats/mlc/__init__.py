@@ -1,0 +1,1 @@
+"""MLC-LLM: the tensor cache, the chat config and the model metadata, with no TVM."""

@@ -1,0 +1,54 @@
+"""Gives each tensor its pipeline stage."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dist_convert.formats.draft import Tensor
+from dist_convert.sources.modules import TOWER
+
+Layer = tuple[bool, str, int]
+_LAYER = re.compile(r"(|.*?[./])(?:layers?|h|blocks?)[._](\d{1,6})[./]")
+_BEFORE_LAYERS = re.compile(r"embed(?!_out)|embd|wte|wpe|position|encoder|shared|project_in")
+_TOWER = re.compile(TOWER)
+
+
+def layer_of(name: str) -> Layer | None:
+    """Sorts in the order of the computation: an encoder's layers come first."""
+    match = _LAYER.match(name)
+    return ("encoder" not in match[1], match[1], int(match[2])) if match and not _TOWER.match(match[1]) else None
+
+
+def comes_before_layers(name: str) -> bool:
+    return bool(_BEFORE_LAYERS.search(name) or _TOWER.match(name))
+
+
+def balanced(tensors: Sequence[Tensor], stages: int) -> tuple[list[Tensor], list[int]]:
+    """Cuts the layers into stages of nearly equal bytes. Also returns the number of layers in each."""
+    layers = [layer_of(tensor.name) for tensor in tensors]
+    sizes: Counter[Layer] = Counter()
+    reached = total = 0
+    for tensor, layer in zip(tensors, layers):
+        total += tensor.expr.nbytes
+        if layer:
+            sizes[layer] += tensor.expr.nbytes
+        elif comes_before_layers(tensor.name):
+            reached += tensor.expr.nbytes
+    counts = [0] * max(1, min(stages, len(sizes)))
+    if len(counts) == 1:
+        return list(tensors), [len(sizes)]
+
+    stage_of, stage = {}, 0
+    for index, layer in enumerate(sorted(sizes)):
+        is_full = reached + sizes[layer] / 2 > total * (stage + 1) / len(counts)
+        rest_is_needed = len(sizes) - index < len(counts) - stage
+        if counts[stage] and stage < len(counts) - 1 and (is_full or rest_is_needed):
+            stage += 1
+        stage_of[layer] = stage
+        counts[stage] += 1
+        reached += sizes[layer]
+    return [
+        replace(tensor, stage=stage_of[layer] if layer else 0 if comes_before_layers(tensor.name) else stage)
+        for tensor, layer in zip(tensors, layers)
+    ], counts

@@ -1,0 +1,34 @@
+"""Shapes give sizes, and sizes give offsets."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dist_convert.formats.draft import File, Tensor
+from dist_convert.graph.nodes import Expr
+from dist_convert.storage.sink import Sink, Upload
+
+
+class Placed(NamedTuple):
+    offset: int
+    expr: Expr
+    tensor: Tensor | None
+
+
+class LaidOut(NamedTuple):
+    upload: Upload
+    segments: list[Placed]
+    needs_md5: bool
+
+
+def lay_out(files: Sequence[File], sink: Sink, part_size: int | None) -> list[LaidOut]:
+    laid_out = []
+    for file in files:
+        segments, offset = [], 0
+        for segment in file.segments:
+            placed = (
+                Placed(offset, segment.expr, segment) if isinstance(segment, Tensor) else Placed(offset, segment, None)
+            )
+            segments.append(placed)
+            offset += placed.expr.nbytes
+        laid_out.append(LaidOut(Upload(file.name, offset, sink.part_size(offset, part_size)), segments, file.needs_md5))
+    return laid_out
