@@ -140,6 +140,9 @@ class Job(Section):
     revision: str | None = Field(None, description="branch, tag or commit of a Hugging Face source")
     copy_files: Locations = Field((), description="further files of the source to copy")
     vocab_mapping: Location | None = Field(None, description="vocabulary mapping file (ctranslate2)")
+    longrope: Annotated[Literal["short", "long"] | None, BeforeValidator(_keyword)] = Field(
+        None, description="short or long: the one set of LongRoPE factors to keep (ctranslate2)"
+    )
     trust_remote_code: bool = Field(False, description="run Python code that comes with the source")
 
     force: bool = Field(False, description="replace a different model at the output")

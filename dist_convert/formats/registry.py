@@ -16,7 +16,7 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "ctranslate2": Format("ctranslate2.build", {"vocab_mapping"}),
+    "ctranslate2": Format("ctranslate2.build", {"vocab_mapping", "longrope"}),
     "compressed-tensors": Format(
         "compressed_tensors",
         {"group_size", "targets", "ignore", "schemes", "max_shard_size", "tensor_parallel"},

@@ -51,7 +51,7 @@ def _float8_code(value: Any) -> Any:
     bits = bits_of(size)
     normal = i32((i32(bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3))
     code = nearest(size * f32(512)) if size < f32(2**-6) else normal
-    return i32(code | (0x80 if value < f32(0) else 0))
+    return i32(code | ((bits_of(value) >> 24) & 0x80))
 
 
 @inlined
@@ -206,7 +206,7 @@ def _nvfp4_tensor_scale(peak: float, dtype: DType) -> float:
     def in_type(kind: DType) -> float:
         largest = max(peak, float(ml_dtypes.finfo(kind).smallest_normal))
         reciprocal = (f32(1) / f32(largest)).astype(kind)
-        return float((f32(reciprocal) * FLOAT8_MAX * FLOAT4_MAX).astype(kind))
+        return float((f32(reciprocal) * (FLOAT8_MAX * FLOAT4_MAX)).astype(kind))
 
     with np.errstate(over="ignore"):
         scale = in_type(dtype)
@@ -220,9 +220,10 @@ def _nvfp4_tensor_scale(peak: float, dtype: DType) -> float:
 def _mxfp4_scale(high: Any, low: Any, tensor_scale: Any, like: Any) -> Any:
     # A quarter added to the mantissa carries into the exponent from 1.75 up.
     code = max(i32(((bits_of(high) + 0x200000) >> 23) - 2), i32(0))
-    step = from_bits(code << 23) if code else f32(2.0**-127)
-    vanishes = rounded(step, like) == f32(0)  # Only in float16.
-    return (f32(127), f32(1), f32(0)) if vanishes else (f32(code), step, f32(0))
+    # The reference does that on float16's own bits, where a subnormal peak goes up to 2**-14 or down to nothing.
+    if rounded(f32(2**-30), like) == f32(0) and high < f32(2**-14):
+        code = i32(127 - 16) if high >= f32(0.75 * 2**-14) else i32(127)
+    return f32(code), from_bits(code << 23) if code else f32(2.0**-127), f32(0)
 
 
 @inlined

@@ -8,7 +8,7 @@ from dist_convert.errors import Refusal, refuse_if
 from dist_convert.families.architecture import EXPERT_COUNT_KEYS
 from dist_convert.formats import stages
 from dist_convert.formats.ctranslate2 import binary
-from dist_convert.formats.ctranslate2.trace import Variable, trace
+from dist_convert.formats.ctranslate2.trace import Request, Variable, trace
 from dist_convert.formats.draft import Arrangement, Draft, File, Tensor, choose
 from dist_convert.graph import ops
 from dist_convert.job import Job
@@ -56,7 +56,7 @@ def draft(checkpoint: Checkpoint, job: Job, named_files: Mapping[str, bytes]) ->
         raise Refusal("an AWQ source is already quantized: leave out --quantization, or give float16")
 
     # Like the stock command line, which loads the model as float16 for these two types.
-    traced = trace(checkpoint, kind.floats == FLOAT16, job.trust_remote_code)
+    traced = trace(Request(checkpoint, kind.floats == FLOAT16, job.trust_remote_code, job.longrope))
     tensors = [tensor for variable in traced.variables for tensor in _stored(variable, kind)]
     documents = {name: content for name, content in checkpoint.files.items() if _COMES_ALONG.fullmatch(name)}
     documents |= traced.documents

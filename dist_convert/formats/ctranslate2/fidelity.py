@@ -17,11 +17,18 @@ from dist_convert.errors import Refusal
 _GELU = ("gelu", "gelu_python")
 _OFF = (False, None)
 _SPEECH_NORM = {"layer_norm_eps": (1e-5,)}
+_GEMMA4 = {
+    "use_bidirectional_attention": (*_OFF, "vision"),
+    "attention_bias": _OFF,
+    "hidden_size_per_layer_input": (0, None),
+}
 _RUNTIME_ASSUMES: dict[str, dict[str, tuple[Any, ...]]] = {
     "*": {"add_cross_attention": _OFF, "is_causal": (True, None), "enable_moe_block": _OFF},
     **{kind: {"is_decoder": _OFF} for kind in ("bert", "roberta", "xlm-roberta", "camembert")},
     **{kind: {"use_bidirectional_attention": _OFF} for kind in ("gemma", "gemma2", "gemma3_text")},
-    **{kind: {"use_bidirectional_attention": (*_OFF, "vision")} for kind in ("gemma4_text", "gemma4_unified_text")},
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), _GEMMA4),
+    "qwen3_5_text": {"hidden_act": ("silu", "swish")},
+    "gpt_neox": {"attention_bias": (True,)},
     "bloom": {"apply_residual_connection_post_layernorm": _OFF},
     "opt": {"layer_norm_elementwise_affine": (True,), "_remove_final_layer_norm": _OFF},
     "gpt_bigcode": {"multi_query": (True,)},
@@ -38,6 +45,11 @@ _RUNTIME_ASSUMES: dict[str, dict[str, tuple[Any, ...]]] = {
 }  # fmt: skip
 _SCALES_BY_SETTING = ("gpt2", "gpt_bigcode")
 _FLAT_ROPE = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3", "gpt_neox", "falcon")
+_SCALINGS = {
+    "phi3": ("default", "longrope"),
+    "gemma3_text": ("default", "linear"),
+    "qwen3_5_text": ("default",),
+}
 _PARTIAL_ROPE = ("phi3", "gpt_neox")
 _ACTIVATION_FIELDS = ("hidden_activation", "hidden_act", "activation_function", "activation", "dense_act_fn")
 _EPSILON_FIELDS = ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps")
@@ -47,7 +59,7 @@ def _text_config(config: Any) -> Any:
     return getattr(config, "text_config", None) or config
 
 
-def inexpressible(model_config: Any) -> Iterator[str]:
+def inexpressible(model_config: Any, longrope: str | None) -> Iterator[str]:
     config = _text_config(model_config)
     kind = config.model_type
     assumed = {**_RUNTIME_ASSUMES["*"], **_RUNTIME_ASSUMES.get(kind, {})}
@@ -55,22 +67,42 @@ def inexpressible(model_config: Any) -> Iterator[str]:
         assumed.setdefault(field, tuple(stock._SUPPORTED_ACTIVATIONS))
     if kind != "whisper" and hasattr(config, "encoder_attention_heads"):
         assumed["decoder_attention_heads"] = (config.encoder_attention_heads,)
-    if kind == "falcon":
-        assumed["parallel_attn"] = (True,) if config.new_decoder_architecture else (True, False)
+    if kind == "falcon" and config.new_decoder_architecture:
+        assumed |= {"parallel_attn": (True,), "multi_query": _OFF, "num_ln_in_parallel_attn": (2, None)}
+        assumed["num_kv_heads"] = tuple(range(2, config.num_attention_heads + 1))
+    elif kind == "falcon" and config.parallel_attn:
+        assumed["multi_query"] = (True,)
     for field, allowed in assumed.items():
         if (value := getattr(config, field, allowed[0])) not in allowed:
             choices = " or ".join(repr(choice) for choice in allowed if choice is not None) or "null"
             yield f"config.json sets {field} to {value!r}, and CTranslate2 computes only {choices}"
 
-    rope = _rope(config)
-    scalings = ("default", "linear", "llama3", *(("longrope",) if kind == "phi3" else ()))
-    if rope.get("rope_type", "default") not in scalings:
-        yield (
-            f"config.json sets rope_scaling (or rope_parameters) to the type '{rope['rope_type']}', "
-            f"and CTranslate2 computes only {', '.join(scalings)}"
-        )
-    if kind not in _PARTIAL_ROPE and rope.get("partial_rotary_factor", 1) != 1 and rope["rope_type"] != "default":
-        yield f"config.json sets partial_rotary_factor, which a {kind} model cannot have"
+    if kind.startswith(("gemma4", "qwen3_5")) and vars(config)["num_key_value_heads"] == config.num_attention_heads:
+        yield f"config.json sets num_key_value_heads to the number of heads, which CTranslate2's {kind} cannot have"
+    yield from _inexpressible_rope(config, longrope)
+
+
+def _inexpressible_rope(config: Any, longrope: str | None) -> Iterator[str]:
+    kind, given = config.model_type, getattr(config, "rope_parameters", None) or {}
+    for rope in [given[key] for key in ("full_attention", "sliding_attention") if key in given] or [given]:
+        scaling, is_partial = rope.get("rope_type", "default"), rope.get("partial_rotary_factor", 1) != 1
+        allowed = _SCALINGS.get(kind, ("default", "linear", "llama3") if kind in _FLAT_ROPE else (scaling,))
+        if kind.startswith("gemma4"):
+            allowed = ("proportional",) if is_partial else ("default", "proportional")
+        if scaling not in allowed or (scaling == "proportional" and rope.get("factor", 1) != 1):
+            yield (
+                f"config.json sets rope_scaling (or rope_parameters) to the type '{scaling}', "
+                f"and CTranslate2's {kind} computes only {', '.join(allowed)}"
+            )
+        elif is_partial and scaling != "default" and kind in _FLAT_ROPE and kind not in _PARTIAL_ROPE:
+            yield f"config.json sets partial_rotary_factor, which a {kind} model cannot have"
+        elif scaling == "longrope" and not longrope and rope["short_factor"] != rope["long_factor"]:
+            if (original := rope["original_max_position_embeddings"]) < config.max_position_embeddings:
+                yield (
+                    f"config.json sets rope_scaling (or rope_parameters) to longrope, which changes its factors at "
+                    f"{original} tokens, and CTranslate2 keeps one set. Choose --longrope short, right up to that "
+                    "length, or --longrope long, right beyond it, which is what the stock converter writes"
+                )
 
 
 def _activation_field(config: Any) -> str | None:
@@ -135,8 +167,11 @@ def _repair_rope(attention: Any, config: Any) -> None:
         )
     elif rope["rope_type"] == "longrope":
         ratio = config.max_position_embeddings / rope["original_max_position_embeddings"]
-        if rope.get("attention_factor") is not None or rope.get("factor") not in (None, ratio):
-            raise Refusal("config.json sets attention_factor or factor in rope_scaling, which CTranslate2 ignores")
+        if rope.get("attention_factor") is not None or rope.get("factor") not in (None, ratio) or ratio % 1:
+            raise Refusal(
+                "config.json sets rope_scaling (or rope_parameters) with a factor or attention_factor of its own; "
+                "CTranslate2 takes only the whole ratio of max_position_embeddings to its original"
+            )
 
 
 def _repair_scale(attention: Any, config: Any, index: int) -> None:

@@ -23,7 +23,7 @@ from ctranslate2.specs import model_spec
 from dist_convert.errors import ConversionError, Refusal, some
 from dist_convert.formats.ctranslate2 import fidelity
 from dist_convert.formats.ctranslate2.recording import Recorded, expression
-from dist_convert.formats.ctranslate2.trace import Trace, Variable
+from dist_convert.formats.ctranslate2.trace import Request, Trace, Variable
 from dist_convert.formats.ctranslate2.vocabulary import fit_vocabulary
 from dist_convert.graph import ops
 from dist_convert.graph.nodes import Source
@@ -35,12 +35,13 @@ from dist_convert.sources.quantized import is_awq
 _AWQ_PARTS = ("qweight", "scales", "qzeros")
 _ABSENT = "absent:"
 _NOT_IN_RUNTIME = re.compile(
-    rf"{TOWER}|.*(masked_spec_embed|final_logits_bias|layer_scalar|position_ids|eoi_embedding)$"
+    rf"{TOWER}|(classifier|pooler)\.|.*(masked_spec_embed|final_logits_bias|layer_scalar|position_ids|eoi_embedding)$"
 )
 _one_at_a_time = threading.Lock()  # The loaders are shared objects with state.
 
 
-def run_loader(checkpoint: Checkpoint, as_float16: bool, trust_remote_code: bool) -> Trace:
+def run_loader(request: Request) -> Trace:
+    checkpoint, as_float16, trust_remote_code, longrope = request
     with _one_at_a_time, _quiet(), torch.no_grad(), checkpoint.side_folder() as folder:
         with _refusing("transformers cannot read config.json"):
             config = _read_config(checkpoint, folder, trust_remote_code)
@@ -49,29 +50,34 @@ def run_loader(checkpoint: Checkpoint, as_float16: bool, trust_remote_code: bool
             raise Refusal(
                 f"CTranslate2 does not run {config.model_type} models; try --to compressed-tensors or --to safetensors"
             )
-        problems = list(fidelity.inexpressible(config))
+        problems = list(fidelity.inexpressible(config, longrope))
         with _refusing("transformers cannot load the model", problems):
             model = _load_model(checkpoint, loader, config, folder, as_float16, trust_remote_code)
         loaded = _sources_by_name(model)
+        part_of_model = {
+            source for name, found in loaded.items() if not _NOT_IN_RUNTIME.match(name) for source in found
+        }
+        problems += _absent(part_of_model)
         with _refusing("transformers cannot load the tokenizer; are its files in the source?", problems):
             tokenizer = _load_tokenizer(checkpoint, folder, trust_remote_code)
         with _refusing("CTranslate2's loader rejects the model", problems):
-            spec, notes = _make_spec(loader, model, tokenizer, loaded)
+            spec, notes = _make_spec(loader, model, tokenizer, loaded, longrope)
             spec.validate()
 
     variables = _variables(spec)
     used = {name for variable in variables for name in variable.sources}
-    if absent := sorted(name.removeprefix(_ABSENT) for name in used if name.startswith(_ABSENT)):
-        problems.append(f"the source lacks {some(absent)}, which its config.json calls for")
-    part_of_model = {
-        source for name, sources in loaded.items() if not _NOT_IN_RUNTIME.match(name) for source in sources
-    }
+    problems += _absent(used - part_of_model)
     stored = {name for x in checkpoint.tensors.values() for name in ops.source_names(x)}
     if lost := sorted(stored & part_of_model - used - _tied_twins(model, loaded, used)):
         problems.append(f"CTranslate2 has no place for {some(lost)}, so its results would differ")
     dropped = dict.fromkeys(sorted(stored - used), "CTranslate2's model of this architecture does not use it")
     takes_mapping = hasattr(spec, "register_vocabulary_mapping")
     return Trace(spec.name, spec.revision, variables, _documents(spec), takes_mapping, dropped, notes, problems)
+
+
+def _absent(sources: set[str]) -> Iterator[str]:
+    if names := sorted(name.removeprefix(_ABSENT) for name in sources if name.startswith(_ABSENT)):
+        yield f"the source lacks {some(names)}, which its config.json calls for"
 
 
 @contextlib.contextmanager
@@ -189,6 +195,8 @@ def _attach_awq(model: Any, checkpoint: Checkpoint) -> None:
     )
     for name, x in checkpoint.tensors.items():
         module, _, leaf = name.rpartition(".")
+        if leaf == "qweight":
+            model.get_submodule(module).weight = None
         if leaf in _AWQ_PARTS:
             model.get_submodule(module).register_buffer(leaf, Recorded(ops.cast(x, FLOAT16) if leaf == "scales" else x))
 
@@ -205,13 +213,17 @@ def _tied_twins(model: Any, loaded: dict[str, tuple[str, ...]], used: set[str]) 
     return {source for root in roots if root.endswith("shared.weight") for source in loaded.get(root, ())}
 
 
-def _make_spec(loader: Any, model: Any, tokenizer: Any, loaded: dict[str, tuple[str, ...]]) -> tuple[Any, list[str]]:
+def _make_spec(
+    loader: Any, model: Any, tokenizer: Any, loaded: dict[str, tuple[str, ...]], longrope: str | None
+) -> tuple[Any, list[str]]:
     parameters = dict(model.named_parameters())
     if not hasattr(model.config, "normalize_before") and isinstance(loader, stock.BartLoader):
         # Old configs stated what is fixed in each architecture, and the loaders still ask.
         model.config.normalize_before = model.config.model_type != "bart"
     if model.config.model_type == "pegasus" and not hasattr(model.config, "normalize_embedding"):
         model.config.normalize_embedding = False
+    if longrope == "short" and "short_factor" in (rope := getattr(model.config, "rope_parameters", None) or {}):
+        rope["long_factor"] = rope["short_factor"]
     spec = loader(model, tokenizer)
     fidelity.repair(spec, model.config, parameters)
     notes = fit_vocabulary(spec, tokenizer, renumbered_by_loader=isinstance(loader, stock.M2M100Loader))

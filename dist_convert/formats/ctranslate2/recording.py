@@ -59,6 +59,8 @@ class Recorded(torch.Tensor):  # type: ignore[misc]
         if name == "__setitem__":
             arguments[0].expr = _assigned(arguments[0].expr, arguments[1], expression(arguments[2]))
             return None
+        if name == "normal_" and (computed := keywords.get("tensor") if not arguments else arguments[0]).read_from:
+            return computed  # transformers initialises the result of a weight norm, which nothing keeps.
         if name == "equal":
             # transformers asks this of tied weights that are both stored. Workers compare those later.
             return expression(arguments[0]) == expression(arguments[1])

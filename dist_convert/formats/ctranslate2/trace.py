@@ -10,12 +10,19 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from dist_convert.errors import ConversionError, Failure
 from dist_convert.graph.nodes import Expr
 from dist_convert.kernels.compiler import load_compiler
 from dist_convert.sources.checkpoint import Checkpoint
+
+
+class Request(NamedTuple):
+    checkpoint: Checkpoint
+    as_float16: bool
+    trust_remote_code: bool
+    longrope: str | None
 
 
 @dataclass(frozen=True)
@@ -40,10 +47,9 @@ class Trace:
     problems: list[str]
 
 
-def trace(checkpoint: Checkpoint, as_float16: bool, trust_remote_code: bool) -> Trace:
-    request = (checkpoint, as_float16, trust_remote_code)
+def trace(request: Request) -> Trace:
     if "transformers.modeling_utils" in sys.modules:
-        return _trace_here(*request)
+        return _trace_here(request)
     # -P: a module in the current folder, which may be the untrusted source, must not be imported.
     command = [sys.executable, "-P", "-c", f"import gc; gc.disable(); import {__name__} as t; t.serve()"]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
@@ -57,10 +63,10 @@ def trace(checkpoint: Checkpoint, as_float16: bool, trust_remote_code: bool) -> 
     return reply  # type: ignore[no-any-return]
 
 
-def _trace_here(*request: Any) -> Trace:
+def _trace_here(request: Request) -> Trace:
     from dist_convert.formats.ctranslate2.loaders import run_loader
 
-    return run_loader(*request)
+    return run_loader(request)
 
 
 def serve() -> None:
@@ -69,11 +75,11 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Libraries print.
     request = pickle.load(sys.stdin.buffer)
-    if not request[-1]:  # Remote code may need anything.
+    if not request.trust_remote_code:  # Remote code may need anything.
         trim_imports()
     reply: Trace | ConversionError
     try:
-        reply = _trace_here(*request)
+        reply = _trace_here(request)
     except ConversionError as error:
         reply = error
     pickle.dump(reply, replies)

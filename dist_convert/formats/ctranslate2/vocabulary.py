@@ -13,7 +13,8 @@ def fit_vocabulary(spec: Any, tokenizer: Any, renumbered_by_loader: bool) -> lis
         [source_size] = spec.get_source_vocabulary_size()
         wanted = [(spec._vocabularies["source"][0], source_size), (spec._vocabularies["target"][0], size)]
     else:
-        size = spec.get_vocabulary_size()
+        # The speech specs can give their size only once they are validated.
+        size = int(spec.vocab_size) if hasattr(spec, "vocab_size") else spec.get_vocabulary_size()
         wanted = [(spec._vocabulary, size)]
 
     real = set(by_id.values())

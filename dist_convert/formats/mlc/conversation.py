@@ -44,7 +44,9 @@ class Conversation(BaseModel):
         for index, message in enumerate(messages[len(given) :]):
             if index or self.add_role_after_system_message or not system:
                 text += self.roles[message["role"]] + self.role_content_sep
-            text += message["content"] + self.seps[-1 if message["role"] == "assistant" else 0]
+            role = message["role"]
+            text += self.role_templates[role].replace(f"{{{role}_message}}", message["content"])
+            text += self.seps[-1 if role == "assistant" else 0]
         return text + self.roles["assistant"] + self.role_empty_sep
 
 
@@ -96,7 +98,7 @@ def conversation(
                 [ids[bos]],
             )
         closing = result.seps[-1].strip()
-        stops += [ids.get(closing) if len(closing) > 2 else None]
+        stops += [ids.get(closing)]
     else:
         result = Conversation(
             name="LM", roles={"user": "", "assistant": ""}, seps=[""], system_message=system_message or ""
@@ -171,21 +173,19 @@ def _derive(render: Render, system_message: str | None) -> Conversation:
     except _Rejected:
         before_system, after_system, takes_system = opening, "", False
 
-    # The text between a reply and the next question closes one turn and opens the next; any cut of it renders alike.
-    closing = _common_prefix(after_user, after_reply) if opening else ""
-    closing = closing[: len(closing.rstrip("<|["))] if not closing.endswith(">") else closing
-    if "\n" in closing or ">" in closing:
-        closing = re.match(r"[^>]*>\s*|.*\n|", closing, re.DOTALL)[0]  # type: ignore[index]
+    # The text between two messages closes one turn and opens the next. Any cut of it renders alike; we cut
+    # after the token that ends a reply.
+    end_of_turn = match[0] if (match := re.match(r"\s*<[^<>]+>\s*", after_reply)) else ""
+    closing = end_of_turn if after_user.startswith(end_of_turn) and ending.startswith(end_of_turn) else ""
     generation = _common_prefix(ending, after_user)
     result = Conversation(
-        roles={"user": after_reply[len(closing) :], "assistant": generation[len(closing) :]},
-        seps=[closing],
+        roles={"user": after_reply[len(end_of_turn) :], "assistant": generation[len(closing) :]},
+        seps=list(dict.fromkeys([closing, end_of_turn])),
         role_empty_sep=ending[len(generation) :],
         system_template=before_system + "{system_message}" + after_system if takes_system else opening,
         add_role_after_system_message=False,
     )
-    if not closing and (token := re.match(r"<[^>]+>", after_reply)):
-        result.seps, result.roles["user"] = ["", token[0]], after_reply[token.end() :]
+    result.role_templates["assistant"] = after_user[len(generation) :] + "{assistant_message}"
     if result.system_template.endswith(result.roles["user"]):
         result.system_template = result.system_template.removesuffix(result.roles["user"])
         result.add_role_after_system_message = True

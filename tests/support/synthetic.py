@@ -1,0 +1,104 @@
+"""Checkpoints of any size, made without torch: random, or sparse files of the right shape."""
+
+import hashlib
+import json
+import math
+import zlib
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from dist_convert.families.architecture import architecture_of
+from dist_convert.families.table import PROJECTIONS, Role
+
+_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+def llama(hidden, width, layers, heads, kv_heads, vocabulary):
+    return {
+        "model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_size": hidden,
+        "intermediate_size": width, "num_hidden_layers": layers, "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads, "vocab_size": vocabulary, "tie_word_embeddings": False,
+    }  # fmt: skip
+
+
+LLAMA_8B = llama(4096, 14336, 32, 32, 8, 128256)
+LLAMA_405B = llama(16384, 53248, 126, 128, 8, 128256)
+DEEPSEEK_V3 = {
+    **llama(7168, 18432, 61, 128, 128, 129280), "model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"],
+    "moe_intermediate_size": 2048, "n_routed_experts": 256, "kv_lora_rank": 512, "q_lora_rank": 1536,
+    "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}  # fmt: skip
+
+
+def write_tokenizer(folder, count, **settings):
+    words = ["<unk>", "<s>", "</s>", *(f"w{i}" for i in range(3, count))]
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": i, "content": word, **flags} for i, word in enumerate(words[:3])],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {
+            "type": "BPE",
+            "vocab": {word: i for i, word in enumerate(words)},
+            "merges": [],
+            "unk_token": "<unk>",
+        },
+    }
+    specials = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>"}
+    Path(folder, "tokenizer.json").write_text(json.dumps(tokenizer))
+    Path(folder, "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **specials, **settings})
+    )
+
+
+def _tensors(config, dtype):
+    architecture = architecture_of(config)
+    for module in architecture.modules():
+        if "quantization_config" in config and module.role in PROJECTIONS:
+            yield f"{module.name}.weight", "F8_E4M3", module.shape
+            yield f"{module.name}.weight_scale_inv", "F32", tuple(-(-size // 128) for size in module.shape)
+        elif not (module.role is Role.HEAD and architecture.tied):
+            yield f"{module.name}.weight", dtype, module.shape
+
+
+def write_model(folder, config, dtype="BF16", sparse=False, file_bytes=5 * 10**9):
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    files, size = [{}], 0
+    for name, kind, shape in _tensors(config, dtype):
+        count = math.prod(shape) * np.dtype(_TYPES[kind]).itemsize
+        if size and size + count > file_bytes:
+            files, size = [*files, {}], 0
+        files[-1][name] = {"dtype": kind, "shape": shape, "data_offsets": [size, size := size + count]}
+
+    noise = np.random.default_rng(0).standard_normal(1 << 22, np.float32)
+    pools = {kind: (noise * (50 if kind == "F8_E4M3" else 0.02)).astype(_TYPES[kind]) for kind in _TYPES}
+    index = {}
+    for number, header in enumerate(files, 1):
+        file_name = f"model-{number:05}-of-{len(files):05}.safetensors"
+        index |= dict.fromkeys(header, file_name)
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with open(folder / file_name, "wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for name, entry in () if sparse else header.items():
+                pool, left = pools[entry["dtype"]], math.prod(entry["shape"])
+                while left:
+                    chunk = pool[zlib.crc32(f"{name}{left}".encode()) % (pool.size // 2) :][:left]
+                    file.write(chunk.tobytes())
+                    left -= chunk.size
+            file.truncate(8 + len(text) + max(entry["data_offsets"][1] for entry in header.values()))
+    write_tokenizer(folder, min(config["vocab_size"], 256))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+    (folder / "config.json").write_text(json.dumps({**config, "dtype": _NAMES[dtype]}))
+    return folder
+
+
+def model_digests(folder):
+    """Of every file but the record and the report, which also say how the parts were cut."""
+    paths = (path for path in Path(folder).iterdir() if not path.name.startswith("dist-convert."))
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
