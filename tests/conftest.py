@@ -43,3 +43,28 @@ def minio(tmp_path_factory):
 
     with run_minio(tmp_path_factory.mktemp("minio")) as server:
         yield server
+
+
+@pytest.fixture
+def proxy(minio):
+    from tests.support.servers import Proxy
+
+    with Proxy(minio.port) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def medium(tmp_path_factory):
+    """A random Llama of 190 MB: enough for many parts on S3."""
+    from tests.support import synthetic
+
+    return synthetic.write_model(tmp_path_factory.mktemp("medium"), synthetic.llama(512, 1024, 40, 8, 4, 1024))
+
+
+@pytest.fixture(scope="session")
+def medium_digests(medium, tmp_path_factory):
+    """Of its conversion to safetensors."""
+    from dist_convert import convert
+    from tests.support.synthetic import model_digests
+
+    return model_digests(convert(medium, tmp_path_factory.mktemp("clean"), to="safetensors").output)

@@ -93,6 +93,8 @@ def partition(
                 shard_read += members[position].bytes_read() - before.bytes_read()
                 shard_written += members[position].bytes_written() - before.bytes_written()
         shards.append(Shard(members, members[len(members) // 2].group.stage, shard_read, shard_written))
+    if whole:  # Files differ in size, and a large one must not come last.
+        shards.sort(key=lambda shard: -shard.bytes_read - shard.bytes_written)
     return Partition(shards, relayed, max(1, useful))
 
 

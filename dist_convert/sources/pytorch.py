@@ -54,8 +54,14 @@ class _BlobFile(io.RawIOBase):
         return len(content)
 
 
+class _BoundedReader(io.BufferedReader):
+    def read(self, size: int | None = -1, /) -> bytes:
+        # The size comes from the file, and is allocated before anything is read.
+        return super().read(min(size, MAX_PICKLE_BYTES) if size else size)
+
+
 def read_pytorch(blob: Blob, label: str = "") -> dict[str, Expr]:
-    file = io.BufferedReader(_BlobFile(blob), 64 << 10)
+    file = _BoundedReader(_BlobFile(blob), 64 << 10)
     try:
         state, locate = _zipped(blob, file) if blob.read(0, 2) == b"PK" else _legacy(file)
         return {name: _tensor(blob, label + name, call, locate) for name, call in _tensor_calls(state).items()}
