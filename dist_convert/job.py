@@ -39,8 +39,9 @@ def _quantization(value: object) -> object:
 
 
 Location = Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
-Locations = Annotated[tuple[Location, ...], BeforeValidator(_listed)]
-Patterns = Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...], BeforeValidator(_listed)]
+_ONE_OR_MORE = BeforeValidator(_listed, json_schema_input_type=str | list[str])
+Locations = Annotated[tuple[Location, ...], _ONE_OR_MORE]
+Patterns = Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...], _ONE_OR_MORE]
 Count = Annotated[int, Field(ge=1, le=65536)]
 FormatName = Annotated[Literal["ctranslate2", "compressed-tensors", "mlc", "safetensors"], BeforeValidator(_hyphenated)]
 

@@ -12,8 +12,8 @@ from dist_convert.version import VERSION
 _NESTED = ("schemes", "transform_config", "source_options", "output_options")
 _ONE_AT_A_TIME = ("adapter", "ignore", "targets")
 _PLACEHOLDERS = {
-    "to": "FORMAT", "longrope": "WHICH", "quantization": "NAME", "ray": "ADDRESS", "revision": "REVISION", "system_message": "TEXT",
-    "adapter": "PATH", "stall_timeout": "SECONDS", "ignore": "PATTERN", "targets": "PATTERN",
+    "to": "FORMAT", "longrope": "WHICH", "quantization": "NAME", "ray": "ADDRESS", "revision": "REVISION",
+    "system_message": "TEXT", "adapter": "PATH", "stall_timeout": "SECONDS", "ignore": "PATTERN", "targets": "PATTERN",
     **dict.fromkeys(("max_shard_size", "part_size"), "SIZE"),
     **dict.fromkeys(("activation_scales", "conv_template", "vocab_mapping", "copy_files"), "FILE"),
 }  # fmt: skip
@@ -41,7 +41,7 @@ def _add_job_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> N
             parser.add_argument(f"--{name}", dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **how)
 
 
-def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     root = _Parser(
         prog="dist-convert", description="Converts very large models in constant memory.", allow_abbrev=False
     )

@@ -92,9 +92,8 @@ def _follow(client: Any, job_id: str, on_event: Callable[[dict[str, Any]], None]
         return last
     if last.get("event") == "error" and info.driver_exit_code == 2:
         raise Refusal(last["message"])
-    raise Failure(
-        f"the job {job_id} ended as {info.status} before its commit ({last.get('message') or info.message}); submit it again to resume"
-    )
+    cause = last.get("message") or info.message
+    raise Failure(f"the job {job_id} ended as {info.status} before its commit ({cause}); submit it again to resume")
 
 
 def _event(line: str) -> dict[str, Any]:

@@ -10,12 +10,12 @@ import numpy as np
 
 from dist_convert.engine.journal import Entry, Journal, Receipt
 from dist_convert.engine.parts import HEADER, Cell, Scrap, joint_digest
-from dist_convert.engine.pool import Pool
+from dist_convert.engine.pool import Pool, log
 from dist_convert.engine.record import FileRecord
 from dist_convert.engine.uploader import Destination, Uploader
 from dist_convert.engine.verify import hash_ranges
 from dist_convert.engine.workspace import WORK, Workspace
-from dist_convert.errors import Failure
+from dist_convert.errors import Failure, Refusal
 from dist_convert.planning.blueprint import RECORD_FILE
 from dist_convert.planning.layout import LaidOut
 from dist_convert.storage.folder import Blob
@@ -41,12 +41,11 @@ class Merger:
         self._needs_md5 = {file.upload.name for file in files if file.needs_md5}
         self._receipts: dict[str, dict[int, Receipt]] = defaultdict(dict)
         self._published: set[str] = set()
-        self._earlier_uploads: set[str] = set()
 
     def open(self, pool: Pool) -> Destination:
         """Keeps each part of an earlier run that is still sound, and makes room for the others."""
         earlier = self._journal.read()
-        self._earlier_uploads, self.errors = set(earlier.handles), earlier.errors
+        self.errors = earlier.errors
         claimed: dict[str, dict[int, Receipt]] = defaultdict(dict)
         for receipt in earlier.receipts:
             claimed[receipt.file][receipt.part] = receipt
@@ -56,11 +55,11 @@ class Merger:
             upload = self._uploads[name] = replace(self._uploads[name], handle=earlier.handles.get(name, ""))
             tags = {part: receipt.tag for part, receipt in claimed[name].items()}
             found = self._sink.surviving(upload, tags) if upload.handle else None
-            if found is None and intent.get(name) == self._sink.staging and len(tags) == upload.parts:
-                # The earlier run was cut off while it committed, and after it had removed any older such file.
-                if (published := self._sink.folder.find(name)) and published.size == upload.size:
-                    self._published.add(name)
-                    return dict.fromkeys(tags, published)
+            # An earlier run that was cut off while it committed had by then removed any older file of this name.
+            was_committing = found is None and intent.get(name) == self._sink.staging and len(tags) == upload.parts
+            if was_committing and (published := self._sink.folder.find(name)) and published.size == upload.size:
+                self._published.add(name)
+                return dict.fromkeys(tags, published)
             return found
 
         found = dict(zip(self._uploads, _in_parallel(survivors, list(self._uploads))))
@@ -158,7 +157,10 @@ class Merger:
             self._sink.settle()
 
         workspace.check_owner()
-        _in_parallel(self._sink.abandon, self._earlier_uploads)
+        try:  # An earlier run, or a request whose reply was lost, may have opened further uploads.
+            _in_parallel(self._sink.abandon, self._uploads)
+        except Refusal as refusal:
+            log.warning("cannot look for stray uploads: %s", refusal)
         folder.remove_tree(WORK)
 
     def _begin(self, uploads: list[Upload]) -> None:

@@ -1,6 +1,7 @@
 """Joins a Ray cluster, or starts a private one that nothing outside this machine can see or hear."""
 
 import contextlib
+import importlib
 import logging
 import os
 import secrets
@@ -70,7 +71,7 @@ def _private(cpus: int) -> Iterator[dict[str, str]]:
     # Ray's socket paths must stay under 108 bytes, which a scheduler's TMPDIR may not allow.
     parent = None if len(tempfile.gettempdir()) <= 20 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="dc", dir=parent, ignore_cleanup_errors=True) as folder:
-        # Without this file in HOME, a head asks three clouds' metadata services where it runs, even with statistics off.
+        # Without this file in HOME, a head calls three clouds' metadata services, even with statistics off.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         settings = {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite the name: listen on loopback only, on Linux too.
@@ -83,12 +84,13 @@ def _private(cpus: int) -> Iterator[dict[str, str]]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.dict(os.environ, settings))
             from ray._private import ray_constants
-            from ray._raylet import AuthenticationTokenLoader
+
+            tokens = importlib.import_module("ray._raylet").AuthenticationTokenLoader.instance()
 
             # Both are read once, which may have been before this call.
             stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-            AuthenticationTokenLoader.instance().reset_cache()
-            stack.callback(AuthenticationTokenLoader.instance().reset_cache)
+            tokens.reset_cache()
+            stack.callback(tokens.reset_cache)
             os.environ["HOME"] = folder
             options = {
                 "num_cpus": cpus,

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy import float32 as f32
 from numpy import int32 as i32
@@ -204,7 +203,7 @@ def _nvfp4_steps(scales: Array, tensor_scale: float) -> Array:
 
 def _nvfp4_tensor_scale(peak: float, dtype: DType) -> float:
     def in_type(kind: DType) -> float:
-        largest = max(peak, float(ml_dtypes.finfo(kind).smallest_normal))
+        largest = max(peak, 2**-14 if kind == FLOAT16 else 2**-126)
         reciprocal = (f32(1) / f32(largest)).astype(kind)
         return float((f32(reciprocal) * (FLOAT8_MAX * FLOAT4_MAX)).astype(kind))
 

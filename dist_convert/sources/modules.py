@@ -69,7 +69,7 @@ def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> Itera
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
             named = getattr(transformers, (config.architectures or [""])[0], None)
             if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-                model = named(config)  # type: ignore[call-arg]
+                model = named(config)
             else:
                 model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
         except (ValueError, KeyError, TypeError, OSError, ImportError):
@@ -118,7 +118,7 @@ def untied(checkpoint: Checkpoint) -> Checkpoint:
     embedding, head = embedding_and_head(checkpoint)
     classes = str(checkpoint.config.get("architectures"))
     is_decoder = checkpoint.architecture or "CausalLM" in classes or "LMHeadModel" in classes
-    if not is_decoder or embedding not in checkpoint.tensors:
+    if not is_decoder or not embedding or embedding not in checkpoint.tensors:
         raise Refusal(
             "this job changes the embedding or the head, and those of a "
             f"{checkpoint.config.get('model_type')} model cannot be untied"

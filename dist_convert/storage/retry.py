@@ -47,7 +47,7 @@ def patient(method: Callable[Concatenate[Any, P], Result]) -> Callable[Concatena
             wait=tenacity.wait_random_exponential(0.25, max=8),
             stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
             before_sleep=lambda state: log.warning(
-                "retrying %s", describe(state.outcome and state.outcome.exception())
+                "retrying %s", describe(state.outcome.exception() if state.outcome else None)
             ),
             reraise=True,
         )

@@ -139,6 +139,6 @@ def _runtimes(config: TransformConfig) -> str:
     )
     vllm = "vLLM applies them too, without tensor parallelism" if in_vllm else "vLLM does not apply these rightly"
     return (
-        f"The model has online transforms. The compressed-tensors library applies them (apply_transform_config); {vllm}; "
-        "transformers ignores them and gives wrong results."
+        "The model has online transforms. The compressed-tensors library applies them (apply_transform_config); "
+        f"{vllm}; transformers ignores them and gives wrong results."
     )

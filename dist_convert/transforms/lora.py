@@ -135,7 +135,7 @@ def _scaling(settings: Mapping[str, Any], module: str, parts: Mapping[str, Expr]
 
 
 def _is_transposed(checkpoint: Checkpoint, settings: Mapping[str, Any], name: str, parts: Mapping[str, Expr]) -> bool:
-    """Whether the weight is [inputs, outputs]. PEFT goes by the module's class, and corrects fan_in_fan_out to match."""
+    """Whether the weight is [inputs, outputs]. PEFT goes by the module's class, whatever fan_in_fan_out says."""
     if "lora_eA" in parts:
         return True
     if checkpoint.architecture or name == embedding_and_head(checkpoint)[1]:

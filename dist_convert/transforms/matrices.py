@@ -25,7 +25,7 @@ def apply_matrix(tensors: Tensors, name: str, axis: int, rotation: Rotation) -> 
 def check_size(rotation: Rotation, name: str) -> None:
     if rotation.kind == "hadamard" and rotation.dense_size > 1:
         raise Refusal(
-            f"the type hadamard needs a power of two, and {name} has {rotation.size}; set head_dim, or use random-hadamard"
+            f"the type hadamard needs a power of two, unlike the {rotation.size} of {name}; use random-hadamard"
         )
     if rotation.dense_size > MAX_DENSE_SIZE:
         raise Refusal(f"{name} needs a dense factor of size {rotation.dense_size}, above the limit of {MAX_DENSE_SIZE}")

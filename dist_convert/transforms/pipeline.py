@@ -46,7 +46,7 @@ def _adapted(checkpoint: Checkpoint, adapter: Origin, label: str) -> Checkpoint:
             f"{adapter.folder} has the peft_type {settings.get('peft_type')}; only LORA and PROMPT_TUNING merge"
         )
     if tokenizer := {name: content for name, content in files.items() if _TOKENIZER_FILE.fullmatch(name)}:
-        # The adapter was trained with this tokenizer, which may have added tokens. Old vocabularies would contradict it.
+        # The adapter was trained with this tokenizer. An older vocabulary beside it would lack its added tokens.
         replaces = any(map(_VOCABULARY_FILE.fullmatch, tokenizer))
         if replaces and b"<|virtual_" in checkpoint.files.get("tokenizer.json", b""):
             raise Refusal(f"the tokenizer of {adapter.folder} would undo an earlier tuned prompt; give the prompt last")

@@ -78,9 +78,9 @@ def test_actor_is_replaced(cluster, slow_job, medium_digests, out, how):
 
 def test_attempts_are_bounded(cluster, slow_job, proxy, out):
     with started("convert", output=str(out), ray=cluster.address, stall_timeout=1, workers=1, **slow_job) as process:
-        proxy.fault = lambda *_: 503
+        proxy.fault = lambda method, _: 503 if method == "GET" else None
         finished = finish(process)
-    assert finished.returncode == 1 and "no progress" in finished.stderr
+    assert finished.returncode == 1 and "error: an actor made no progress" in finished.stderr
 
 
 def test_lost_node_is_survived_and_a_new_one_is_used(slow_job, medium_digests, out):

@@ -10,7 +10,7 @@ ALL = "{% for m in messages %}"
 CHATML = ALL + "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
 TEMPLATES = {
-    "default system": "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}" + CHATML,
+    "default": "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}" + CHATML,
     "headers": (
         "{{ bos_token }}{% if messages[0].role != 'system' %}<|h|>system<|/h|>\n\n<|eot|>{% endif %}"
         + ALL + "<|h|>{{ m.role }}<|/h|>\n\n{{ m.content | trim }}<|eot|>{% endfor %}<|h|>assistant<|/h|>\n\n"
@@ -76,7 +76,7 @@ def test_template_without_a_default_system_turn_asks_for_one(tiny_copy, out):
     [
         NO_SYSTEM + ALL + "{{ loop.index }}. {{ m.content }}\n{% endfor %}",
         "{{ messages[-1].content }}",
-        "{{ strftime_now('%Y') }}" + TEMPLATES["default system"],
+        "{{ strftime_now('%Y') }}" + TEMPLATES["default"],
         "{{ ''.__class__.__mro__[1].__subclasses__() }}",
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
     ],

@@ -96,13 +96,16 @@ def _inexpressible_rope(config: Any, longrope: str | None) -> Iterator[str]:
             )
         elif is_partial and scaling != "default" and kind in _FLAT_ROPE and kind not in _PARTIAL_ROPE:
             yield f"config.json sets partial_rotary_factor, which a {kind} model cannot have"
-        elif scaling == "longrope" and not longrope and rope["short_factor"] != rope["long_factor"]:
-            if (original := rope["original_max_position_embeddings"]) < config.max_position_embeddings:
-                yield (
-                    f"config.json sets rope_scaling (or rope_parameters) to longrope, which changes its factors at "
-                    f"{original} tokens, and CTranslate2 keeps one set. Choose --longrope short, right up to that "
-                    "length, or --longrope long, right beyond it, which is what the stock converter writes"
-                )
+        elif scaling == "longrope" and not longrope and _changes_factors(rope, config.max_position_embeddings):
+            yield (
+                "config.json sets rope_scaling (or rope_parameters) to longrope, which changes its factors at "
+                f"{rope['original_max_position_embeddings']} tokens, and CTranslate2 keeps one set. Choose --longrope "
+                "short, right up to that length, or --longrope long, right beyond it, as the stock converter writes"
+            )
+
+
+def _changes_factors(rope: Mapping[str, Any], longest: int) -> bool:
+    return bool(rope["short_factor"] != rope["long_factor"] and rope["original_max_position_embeddings"] < longest)
 
 
 def _activation_field(config: Any) -> str | None:

@@ -107,7 +107,8 @@ def _refusing(what: str, earlier: list[str] | None = None) -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[:1000]
-        raise Refusal(*(earlier or ()), f"{what}: {type(error).__name__}: {cause}") from None
+        # After a fault that we have named ourselves, this would only be its echo.
+        raise Refusal(*(earlier or [f"{what}: {type(error).__name__}: {cause}"])) from None
 
 
 def _read_config(checkpoint: Checkpoint, folder: str, trust_remote_code: bool) -> Any:

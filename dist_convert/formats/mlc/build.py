@@ -41,7 +41,9 @@ def draft(checkpoint: Checkpoint, job: Job, named_files: Mapping[str, bytes]) ->
     floats = list(float_parameters(checkpoint, architecture, model))
     # A head that repeats the embedding is left out, which only its values can tell if both are stored.
     may_tie = model.ties and (architecture.tied or not model.unties)
-    tables = {p.role: ("table", p.expr) for p in floats if p.role in (Role.EMBEDDING, Role.HEAD) and may_tie}
+    tables: dict[Role, Any] = {
+        p.role: ("table", p.expr) for p in floats if p.role in (Role.EMBEDDING, Role.HEAD) and may_tie
+    }
     parameters = [stored for parameter in floats for stored in in_mode(parameter, mode)]
     records = [record for p in parameters for record in _records(p, tables.get(p.role), architecture, mode, job)]
     head = {p.name for p in parameters if p.role is Role.HEAD}

@@ -60,7 +60,7 @@ def inexpressible(architecture: Architecture) -> Iterator[str]:
 
 def context_note(architecture: Architecture, context: int) -> Iterator[str]:
     if 0 < context < architecture.count("max_position_embeddings"):
-        yield f"The context is limited to {context} tokens: MLC's {architecture.model_type} has no longer sliding window."
+        yield f"MLC's {architecture.model_type} cannot slide its window, so the context is {context} tokens."
 
 
 def model_config(architecture: Architecture, tied: bool, ranks: int, stages: int) -> dict[str, Any]:
