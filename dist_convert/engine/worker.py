@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dist_convert.errors import ConversionError, Failure
 from dist_convert.graph.evaluate import Evaluator
 from dist_convert.storage.reader import Reader, Span
@@ -24,6 +26,8 @@ class Pulse(NamedTuple):
 class Worker:
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         os.environ.update(environment or {})
+        # Freeing one large block teaches glibc to keep freed tiles, which it would otherwise map anew each time.
+        np.empty(31 << 20, np.uint8)
         self.cancelled = False
         self._pulse = Pulse()
         # It outlives a task, so that the next shard of a split tensor finds its slab or peak.

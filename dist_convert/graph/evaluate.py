@@ -119,8 +119,11 @@ class Evaluator:
             self._make_room((slab.stop - top) * x.columns * x.dtype.itemsize)
             self._hold(slab, self._slab(*slab))
         self._held.move_to_end(slab)
-        # A copy, so that a tile in flight does not keep a whole slab alive.
-        return self._held[slab][start - top : stop - top].copy()
+        rows = self._held[slab][start - top : stop - top]
+        if stop == slab.stop and x.rows > 1:  # Rows are asked for in order, so this slab has served.
+            self._held_bytes -= self._held.pop(slab).nbytes
+            return rows.copy()  # A tile in flight must not keep it alive.
+        return rows
 
     def _hold(self, need: Need, array: Array) -> None:
         self._make_room(array.nbytes)

@@ -13,6 +13,8 @@ from dist_convert.version import code_digest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# No checks for division by zero, which would stop vectorisation. No reference counts, as kernels allocate nothing.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _unregistered: list[Callable[..., Any]] = []
 _compiling = threading.RLock()
 
@@ -53,7 +55,7 @@ def _register() -> None:
     from dist_convert.kernels import lowering  # noqa: F401
 
     while _unregistered:
-        register_jitable(error_model="numpy", forceinline=True)(_unregistered.pop())
+        register_jitable(forceinline=True, **_OPTIONS)(_unregistered.pop())
 
 
 def _compile(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[..., Any]:
@@ -76,10 +78,10 @@ def _variant(function: Any, signature: tuple[Any, ...]) -> Callable[..., Any]:
     variant = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     variant.__qualname__ = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
 
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(variant)
+    compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(variant)
     try:
         compiled.enable_caching()
         compiled.compile(signature)
     except (RuntimeError, OSError):  # No cache folder can be written, or its disk is full.
-        compiled = numba.njit(signature, nogil=True, error_model="numpy")(variant)
+        compiled = numba.njit(signature, nogil=True, **_OPTIONS)(variant)
     return compiled  # type: ignore[no-any-return]

@@ -106,3 +106,28 @@ def _run_fill(context: Any, builder: Any, kinds: Any, row: Any, start: Any, _: A
     vector = _splat(builder, value, kinds[2].literal_value)
     builder.store(vector, _run(context, builder, kinds, row, start), align=1)
     return context.get_dummy_value()
+
+
+@_primitive(primitives.run_hadamard, lambda *_: types.none)
+def _run_hadamard(context: Any, builder: Any, kinds: Any, row: Any, start: Any, _: Any) -> Any:
+    count, run = kinds[2].literal_value, _run(context, builder, kinds, row, start)
+    values = builder.load(run, align=1)
+    for span in (1 << stage for stage in range(count.bit_length() - 1)):
+        partners = builder.shuffle_vector(values, values, ir.Constant(_like(values, I32), [i ^ span for i in range(count)]))
+        signs = ir.Constant(values.type, [-1.0 if i & span else 1.0 for i in range(count)])
+        # The product is exact, so fusing it with the sum changes no bit.
+        values = builder.fadd(builder.fmul(values, signs, flags=["contract"]), partners, flags=["contract"])
+    builder.store(values, run, align=1)
+    return context.get_dummy_value()
+
+
+@_primitive(primitives.run_butterflies, lambda *_: types.none)
+def _run_butterflies(context: Any, builder: Any, kinds: Any, row: Any, start: Any, _: Any, span: Any, __: Any) -> Any:
+    count = kinds[4].literal_value
+    runs = [_run(context, builder, kinds, row, builder.add(start, builder.mul(span, span.type(i)))) for i in range(count)]
+    values = [builder.load(run, align=1) for run in runs]
+    for bit in (1 << stage for stage in range(count.bit_length() - 1)):
+        values = [(builder.fsub if i & bit else builder.fadd)(values[i & ~bit], values[i | bit]) for i in range(count)]
+    for value, run in zip(values, runs):
+        builder.store(value, run, align=1)
+    return context.get_dummy_value()

@@ -39,6 +39,14 @@ def run_fill(row: Any, start: Any, length: int, value: Any) -> Any:
     """Fills a run of constant length with one float32."""
 
 
+def run_hadamard(row: Any, start: Any, length: int) -> Any:
+    """Replaces a run of float32, whose constant length is a power of two, by its Hadamard transform."""
+
+
+def run_butterflies(row: Any, start: Any, length: int, span: Any, count: int) -> Any:
+    """The Hadamard transform across a constant count of runs that start `span` apart."""
+
+
 @inlined
 def rounded(value: Any, like: Any) -> Any:
     """A float32 with only the precision of `like`."""

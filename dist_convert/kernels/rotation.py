@@ -9,8 +9,10 @@ import numpy as np
 
 from dist_convert.kernels.compiler import inlined, kernel
 from dist_convert.kernels.dtypes import FLOAT32, Array
+from dist_convert.kernels.primitives import run_butterflies, run_hadamard
 
 Kind = Literal["hadamard", "random-hadamard", "random-matrix"]
+LANES = 8
 STRIP = 64
 """Columns that are transformed together when a rotation mixes rows."""
 
@@ -73,34 +75,37 @@ def _even_orthogonal(size: int) -> Array:
 
 
 @inlined
-def _four_point(a: Any, b: Any, c: Any, d: Any) -> Any:
-    return (a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)
+def _hadamard_from(values: Any, span: int, length: int) -> None:
+    """The passes of a transform of each `length` values that pair those at least `span` apart."""
+    while span < length:
+        points = min(8, length // span)
+        for base in range(0, values.size, points * span):
+            for start in range(base, base + span, LANES):
+                if points == 8:
+                    run_butterflies(values, start, LANES, span, 8)
+                elif points == 4:
+                    run_butterflies(values, start, LANES, span, 4)
+                else:
+                    run_butterflies(values, start, LANES, span, 2)
+        span *= points
 
 
-@kernel
-def _hadamard_runs(runs: Any, before: Any, after: Any, out: Any, front: Any, back: Any) -> None:
-    # Every pass reads neighbours and writes far apart (Pease's form), so even the first ones vectorise.
-    length = runs.shape[1]
-    half, quarter = np.uint64(length // 2), np.uint64(length // 4)
-    for r in range(runs.shape[0]):
-        run, result, scale_in, scale_out = runs[r], out[r], before[r % len(before)], after[r % len(after)]
-        for i in range(length):
-            front[i] = run[i] * scale_in[i]
-        left = length
-        while left >= 4:
-            for j in range(length // 4):
-                at, to = np.uint64(4 * j), np.uint64(j)
-                back[to], back[to + quarter], back[to + half], back[to + half + quarter] = _four_point(
-                    front[at], front[at + np.uint64(1)], front[at + np.uint64(2)], front[at + np.uint64(3)]
-                )
-            front, back, left = back, front, left // 4
-        if left == 2:
-            for j in range(length // 2):
-                a, b = front[np.uint64(2 * j)], front[np.uint64(2 * j + 1)]
-                back[j], back[np.uint64(j) + half] = a + b, a - b
-            front, back = back, front
-        for i in range(length):
-            result[i] = front[i] * scale_out[i]
+@functools.cache
+def _hadamard_along_rows(first: int) -> Callable[..., None]:
+    """`first` is the length of the runs that are transformed in registers."""
+
+    def along_rows(runs: Any, before: Any, after: Any, out: Any, power: int) -> None:
+        for r in range(runs.shape[0]):
+            run, result = runs[r], out[r]
+            for i in range(run.size):
+                result[i] = run[i] * before[i]
+            for start in range(0, run.size, first):
+                run_hadamard(result, start, first)
+            _hadamard_from(result, first, power)
+            for i in range(run.size):
+                result[i] *= after[i]
+
+    return kernel(along_rows)
 
 
 @kernel
@@ -112,18 +117,7 @@ def _hadamard_across_rows(block: Any, before: Any, after: Any, strip: Any) -> No
             line, source, scale = strip[r * STRIP :], block[r, first:], before[r]
             for i in range(width):
                 line[i] = source[i] * scale
-        span = STRIP
-        while 4 * span <= strip.size:
-            for base in range(0, strip.size, 4 * span):
-                a, b = strip[base:], strip[base + span :]
-                c, d = strip[base + 2 * span :], strip[base + 3 * span :]
-                for i in range(span):
-                    a[i], b[i], c[i], d[i] = _four_point(a[i], b[i], c[i], d[i])
-            span *= 4
-        if span < strip.size:
-            b = strip[span:]
-            for i in range(span):
-                strip[i], b[i] = strip[i] + b[i], strip[i] - b[i]
+        _hadamard_from(strip, STRIP, strip.size)
         for r in range(rows):
             line, target, scale = strip[r * STRIP :], block[r, first:], after[r]
             for i in range(width):
@@ -138,11 +132,8 @@ def rotate_rows(tile: Array, rotation: Rotation) -> Array:
         runs = runs[:, np.argsort(order)]
     out = np.empty(runs.shape, FLOAT32)
     mixes = len(dense) > 1 or rotation.kind == "random-matrix"
-    _hadamard_runs(
-        np.ascontiguousarray(runs).reshape(-1, power), before.reshape(-1, power),
-        (np.ones_like(after) if mixes else after).reshape(-1, power), out.reshape(-1, power),
-        np.empty(power, FLOAT32), np.empty(power, FLOAT32),
-    )  # fmt: skip
+    last = np.ones_like(after) if mixes else after
+    _hadamard_along_rows(min(power, STRIP))(np.ascontiguousarray(runs), before, last, out, power)
     if mixes:
         out = out @ dense if power == 1 else np.matmul(dense.T, out.reshape(-1, len(dense), power))
         out = out.reshape(runs.shape)
@@ -170,7 +161,7 @@ def rotate_columns(tiles: Tiles, start: int, stop: int, columns: int, rotation: 
     for first, tile in tiles(start, stop):
         out[first - start : first - start + len(tile)] = tile
     mixes = len(dense) > 1 or rotation.kind == "random-matrix"
-    strip = np.empty(power * STRIP, FLOAT32)
+    strip = np.zeros(power * STRIP, FLOAT32)
     for block in out.reshape(-1, rotation.size, columns):
         if order is not None:
             block[order] = block.copy()
@@ -202,6 +193,6 @@ def _rotate_part_of_block(tiles: Tiles, start: int, rows: int, columns: int, rot
     for slab in range(top, top + rotation.size, rows):
         for first, tile in tiles(slab, slab + rows):
             out[first - slab : first - slab + len(tile)] += tile * weights[first - top : first - top + len(tile)]
-    strip = np.empty(rows * STRIP, FLOAT32)
+    strip = np.zeros(rows * STRIP, FLOAT32)
     _hadamard_across_rows(out, np.ones(rows, FLOAT32), after[within : within + rows], strip)
     return out

@@ -25,6 +25,9 @@ def _stand_in(name: str, **attributes: Any) -> None:
 def trim_imports() -> None:
     sys.modules.update(dict.fromkeys(_OPTIONAL))  # type: ignore[arg-type]
     os.environ["USE_HUB_KERNELS"] = "0"
+    # Nothing is exported here, and the model is built on the meta device with torch's C++ kernels alone.
+    _stand_in("torch._meta_registrations")
+    _stand_in("torch.export")
     import torch
 
     # Nothing is compiled or distributed here, and those two pull in sympy and 800 more modules.
