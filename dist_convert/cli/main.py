@@ -22,7 +22,7 @@ GRACE_SECONDS = 2.5
 
 def run() -> NoReturn:
     # Planning makes many small objects and frees few: collecting them would be a third of the start-up.
-    gc.set_threshold(200_000, 20, 50)
+    gc.set_threshold(1_000_000, 50, 50)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     logging.getLogger("dist_convert").addHandler(display.Warnings())
     logging.getLogger("dist_convert").propagate = False

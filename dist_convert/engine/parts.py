@@ -4,13 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from dist_convert.graph.tiling import grid
-from dist_convert.kernels.dtypes import UINT8, Array
+from dist_convert.kernels.dtypes import Array
 from dist_convert.planning.groups import Done
-from dist_convert.storage.posix import PAGE
+from dist_convert.storage.local import aligned_bytes
 from dist_convert.storage.sink import Upload
 
 HEADER = -1
@@ -96,10 +95,7 @@ class Assembler:
 
     def _new_part(self, upload: Upload, index: int) -> Part:
         start, stop = upload.span(index)
-        if self._spare and self._spare[-1].size == stop - start:
-            data = self._spare.pop()
-        else:
-            memory = np.empty(stop - start + PAGE, UINT8)  # Direct I/O wants an aligned address.
-            data = memory[-memory.ctypes.data % PAGE :][: stop - start]
+        has_spare = self._spare and self._spare[-1].size == stop - start
+        data = self._spare.pop() if has_spare else aligned_bytes(stop - start)
         self._open[upload.name, index] = Part(upload.name, index, start, data)
         return self._open[upload.name, index]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from dist_convert.errors import Refusal
 from dist_convert.graph import ops
@@ -11,8 +11,7 @@ from dist_convert.graph.nodes import Expr, Shape
 Choice = TypeVar("Choice")
 
 
-@dataclass(frozen=True, slots=True)
-class Tensor:
+class Tensor(NamedTuple):
     name: str
     expr: Expr
     shape: Shape

@@ -1,23 +1,28 @@
 """Gives each tensor its pipeline stage."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from dist_convert.formats.draft import Tensor
 from dist_convert.sources.modules import TOWER
 
 Layer = tuple[bool, str, int]
-_LAYER = re.compile(r"(|.*?[./])(?:layers?|h|blocks?)[._](\d{1,6})[./]")
+_LAYER = re.compile(r"\b(?:layers?|h|blocks?)[._](\d{1,6})[./]")
 _BEFORE_LAYERS = re.compile(r"embed(?!_out)|embd|wte|wpe|position|encoder|shared|project_in")
 _TOWER = re.compile(TOWER)
 
 
 def layer_of(name: str) -> Layer | None:
     """Sorts in the order of the computation: an encoder's layers come first."""
-    match = _LAYER.match(name)
-    return ("encoder" not in match[1], match[1], int(match[2])) if match and not _TOWER.match(match[1]) else None
+    match = _LAYER.search(name)
+    return _layer(name[: match.start()], match[1]) if match else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _layer(stack: str, number: str) -> Layer | None:
+    return None if _TOWER.match(stack) else ("encoder" not in stack, stack, int(number))
 
 
 def comes_before_layers(name: str) -> bool:
@@ -49,6 +54,6 @@ def balanced(tensors: Sequence[Tensor], stages: int) -> tuple[list[Tensor], list
         counts[stage] += 1
         reached += sizes[layer]
     return [
-        replace(tensor, stage=stage_of[layer] if layer else 0 if comes_before_layers(tensor.name) else stage)
+        tensor._replace(stage=stage_of[layer] if layer else 0 if comes_before_layers(tensor.name) else stage)
         for tensor, layer in zip(tensors, layers)
     ], counts

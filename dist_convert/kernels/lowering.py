@@ -113,7 +113,9 @@ def _run_hadamard(context: Any, builder: Any, kinds: Any, row: Any, start: Any, 
     count, run = kinds[2].literal_value, _run(context, builder, kinds, row, start)
     values = builder.load(run, align=1)
     for span in (1 << stage for stage in range(count.bit_length() - 1)):
-        partners = builder.shuffle_vector(values, values, ir.Constant(_like(values, I32), [i ^ span for i in range(count)]))
+        partners = builder.shuffle_vector(
+            values, values, ir.Constant(_like(values, I32), [i ^ span for i in range(count)])
+        )
         signs = ir.Constant(values.type, [-1.0 if i & span else 1.0 for i in range(count)])
         # The product is exact, so fusing it with the sum changes no bit.
         values = builder.fadd(builder.fmul(values, signs, flags=["contract"]), partners, flags=["contract"])
@@ -124,7 +126,9 @@ def _run_hadamard(context: Any, builder: Any, kinds: Any, row: Any, start: Any, 
 @_primitive(primitives.run_butterflies, lambda *_: types.none)
 def _run_butterflies(context: Any, builder: Any, kinds: Any, row: Any, start: Any, _: Any, span: Any, __: Any) -> Any:
     count = kinds[4].literal_value
-    runs = [_run(context, builder, kinds, row, builder.add(start, builder.mul(span, span.type(i)))) for i in range(count)]
+    runs = [
+        _run(context, builder, kinds, row, builder.add(start, builder.mul(span, span.type(i)))) for i in range(count)
+    ]
     values = [builder.load(run, align=1) for run in runs]
     for bit in (1 << stage for stage in range(count.bit_length() - 1)):
         values = [(builder.fsub if i & bit else builder.fadd)(values[i & ~bit], values[i | bit]) for i in range(count)]

@@ -1,5 +1,6 @@
 """A quantization scheme: a formula, and the shapes of what it stores."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,7 +44,11 @@ class Scheme:
     def row_step(self) -> int:
         return ZEROS_PER_WORD if self.asymmetric else self.block_rows
 
-    def layout(self, rows: int, columns: int, dtype: DType) -> dict[str, Stored]:
+    def __hash__(self) -> int:
+        return hash((self.formula.code, self.group))  # Cheaper than all fields, and every node hashes its scheme.
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019  (There are few schemes.)
+    def layout(self, rows: int, columns: int, dtype: DType) -> Mapping[str, Stored]:
         """The arrays "data", "scale" and, if asymmetric, "zero"."""
         groups = ceil_div(columns, self.group) if self.group else 1
         per_item = 8 * self.data_dtype.itemsize // self.bits

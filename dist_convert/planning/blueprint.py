@@ -73,12 +73,8 @@ def draw_up(job: Job, inputs: Inputs) -> Blueprint:
 
     rewrite = Rewriter()
     tensors = [
-        replace(
-            tensor,
-            expr=rewrite(tensor.expr),
-            identity=tensor.identity and (tensor.identity[0], rewrite(tensor.identity[1])),
-        )
-        for tensor in draft.tensors
+        Tensor(name, rewrite(x), shape, sources, stage, identity and (identity[0], rewrite(identity[1])))
+        for name, x, shape, sources, stage, identity in draft.tensors
     ]
     copied = {posixpath.basename(name): blob for name, blob in inputs.copied.items() if blob}
     notes = [*checkpoint.notes, *draft.notes]

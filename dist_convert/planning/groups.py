@@ -24,14 +24,8 @@ class Output(NamedTuple):
     """None for a header."""
     sources: tuple[str, ...]
     quantized: Quantize | None
-
-    @property
-    def row_step(self) -> int:
-        return self.quantized.row_step if self.quantized else 1
-
-    @property
-    def row_bytes(self) -> int:
-        return self.expr.columns * self.expr.dtype.itemsize
+    row_step: int
+    row_bytes: int
 
     def rows_for(self, start: int, stop: int) -> tuple[int, int]:
         """Its own rows, for those of its group."""
@@ -101,7 +95,8 @@ def gather(files: Sequence[LaidOut]) -> list[Group]:
                 base, step = (quantized.x, quantized.scheme.row_step) if quantized else (x, 1)
                 groups[key] = Group(base, ceil_div(tiling.tile_rows(base), step) * step, stage, layer)
             name, sources = (tensor.name, tensor.sources) if tensor else (None, ())
-            groups[key].outputs.append(Output(file.upload.name, offset, x, name, sources, quantized))
+            row = (quantized.row_step if quantized else 1, x.columns * x.dtype.itemsize)
+            groups[key].outputs.append(Output(file.upload.name, offset, x, name, sources, quantized, *row))
     return list(groups.values())
 
 

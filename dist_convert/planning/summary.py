@@ -10,7 +10,6 @@ from dist_convert.planning.layout import LaidOut
 from dist_convert.planning.partition import RELAYED_SHARD_BYTES, Partition
 from dist_convert.storage import reader
 from dist_convert.storage.folder import MIB, Folder
-from dist_convert.storage.local import LocalFolder
 from dist_convert.storage.sink import parts_in_flight
 
 ACTOR_BYTES = 260 * MIB
@@ -67,9 +66,7 @@ def summarize(
     bytes_read = sum(shard.bytes_read for shard in partition.shards)
 
     part_size = max(file.upload.part_size for file in files)
-    blocks = (
-        0 if isinstance(source, LocalFolder) else (reader.BLOCKS_AHEAD + reader.BLOCKS_BEHIND + 1) * source.block_size
-    )
+    blocks = (reader.BLOCKS_AHEAD + reader.BLOCKS_BEHIND + 1) * source.block_size
     parts = 3 * RELAYED_SHARD_BYTES if partition.relayed else (2 * parts_in_flight(part_size) + 2) * part_size
     sizes = {file.upload.name: file.upload.size for file in files} | {
         name: len(text) for name, text in documents.items()

@@ -1,18 +1,40 @@
 """A folder on a local or shared file system."""
 
 import contextlib
+import errno
 import os
 import shutil
 import stat
 import uuid
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dist_convert.errors import Refusal
-from dist_convert.storage.folder import Blob, WritableFolder
+from dist_convert.storage.folder import MIB, Blob, WritableFolder
+
+PAGE = 4096
+DIRECT: int = getattr(os, "O_DIRECT", 0)
 
 
 def version_of(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}"
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """Direct I/O wants an address that is a multiple of the page size."""
+    memory = np.empty(size + PAGE, np.uint8)
+    return memory[-memory.ctypes.data % PAGE :][:size]
+
+
+def is_cached(descriptor: int, offset: int) -> bool:
+    """True also where the system cannot tell."""
+    try:
+        os.preadv(descriptor, [bytearray(1)], offset, getattr(os, "RWF_NOWAIT", 0))
+    except OSError as error:
+        return error.errno != errno.EAGAIN
+    return True
 
 
 def sync(path: Path) -> None:
@@ -24,6 +46,8 @@ def sync(path: Path) -> None:
 
 
 class LocalFolder(WritableFolder):
+    block_size = 8 * MIB
+
     def path(self, name: str = "") -> Path:
         return Path(self.url, name)
 
@@ -66,6 +90,14 @@ class LocalFolder(WritableFolder):
         if len(content) != size:
             raise blob.changed()
         return content
+
+    def read_direct(self, blob: Blob, offset: int, size: int, pages: memoryview) -> bytes | memoryview:
+        """Reads around the page cache, where the file system allows it, into whole aligned pages."""
+        skipped = offset % PAGE
+        with contextlib.suppress(OSError), open(self.open(blob, DIRECT), "rb", buffering=0) as file:
+            if os.preadv(file.fileno(), [pages], offset - skipped) >= skipped + size:
+                return pages[skipped : skipped + size]
+        return self.read(blob, offset, size)
 
     def get(self, name: str) -> bytes | None:
         return self.path(name).read_bytes() if self.find(name) else None

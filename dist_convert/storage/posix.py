@@ -7,10 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from dist_convert.errors import Failure
 from dist_convert.storage.folder import Blob
-from dist_convert.storage.local import LocalFolder, sync
+from dist_convert.storage.local import DIRECT, PAGE, LocalFolder, sync
 from dist_convert.storage.sink import PartWriter, Sink, Upload
-
-PAGE = 4096
 
 
 class PosixSink(Sink):
@@ -40,7 +38,7 @@ class PosixSink(Sink):
             descriptors.callback(os.close, buffered)
             # Around the page cache a write costs no CPU, and leaves nothing for fsync to do.
             with contextlib.suppress(OSError):
-                direct = os.open(path, os.O_WRONLY | getattr(os, "O_DIRECT", 0))
+                direct = os.open(path, os.O_WRONLY | DIRECT)
                 descriptors.callback(os.close, direct)
 
             def write(index: int, data: memoryview) -> str:

@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dist_convert.storage.folder import Blob
-from dist_convert.storage.local import LocalFolder
+from dist_convert.storage.local import PAGE, LocalFolder, aligned_bytes, is_cached
 from dist_convert.storage.web import HubFolder
 
 BLOCKS_AHEAD = 2
 BLOCKS_BEHIND = 3
 """Held beside those ahead, counted in bytes, for expressions that read several tensors in step."""
+MIN_DIRECT_BYTES = 32 << 20
 MAX_GAP = 64 << 10
 """Unwanted bytes between two ranges that cost less than a second request."""
 
@@ -38,14 +39,26 @@ def union(ranges: Iterable[tuple[int, int]], gap: int = 0) -> list[tuple[int, in
     return runs
 
 
+def _suits_direct_reads(
+    blob: Blob, descriptor: int, ranges: list[tuple[int, int]], runs: list[tuple[int, int]]
+) -> bool:
+    """Whether much is read, only once, and not from memory: the page cache would then cost time and give nothing."""
+    wanted = sum(stop - start for start, stop in runs)
+    is_read_once = sum(stop - start for start, stop in ranges) < 1.5 * wanted
+    if not isinstance(blob.folder, LocalFolder) or wanted < MIN_DIRECT_BYTES or not is_read_once:
+        return False
+    start, stop = max(runs, key=lambda run: run[1] - run[0])
+    return not is_cached(descriptor, (start + stop) // 2)
+
+
 class Reader:
     def __init__(self, upcoming: Iterable[Span] = ()) -> None:
         """`upcoming` is what will be read, in order. Other reads work too, at a request each."""
         self._descriptors: dict[Blob, int | None] = {}
         self._blocks: dict[Blob, list[Span]] = {}
-        self._held: OrderedDict[Span, Future[bytes]] = OrderedDict()
+        self._held: OrderedDict[Span, Future[bytes | memoryview]] = OrderedDict()
         self._fetcher = ThreadPoolExecutor(BLOCKS_AHEAD + 1)
-        self._order = self._plan_blocks([span for span in upcoming if self._descriptor(span.blob) is None])
+        self._order = self._plan_blocks(list(upcoming))
         self._position = {block: index for index, block in enumerate(self._order)}
         self._requested = 0
 
@@ -61,7 +74,7 @@ class Reader:
 
     def read_into(self, out: NDArray[Any], blob: Blob, offset: int) -> None:
         """Fills an array of bytes."""
-        descriptor = self._descriptor(blob)
+        descriptor = None if blob in self._blocks else self._descriptor(blob)
         while out.size:
             count = self._copy(out, blob, offset) if descriptor is None else os.preadv(descriptor, [out.data], offset)
             if not count:
@@ -81,6 +94,10 @@ class Reader:
             wanted[blob].append((start, stop))
         for blob, ranges in wanted.items():
             size, runs = blob.folder.block_size, union(ranges, MAX_GAP)
+            if (descriptor := self._descriptor(blob)) is not None and not _suits_direct_reads(
+                blob, descriptor, ranges, runs
+            ):
+                continue
             self._blocks[blob] = [
                 Span(blob, at, min(at + size, end)) for begin, end in runs for at in range(begin, end, size)
             ]
@@ -102,11 +119,18 @@ class Reader:
         out[:count] = np.frombuffer(content, np.uint8, count)
         return count
 
+    def _request(self, blob: Blob, start: int, stop: int) -> Future[bytes | memoryview]:
+        if isinstance(blob.folder, LocalFolder):
+            # Allocated here, as malloc would keep a heap of freed blocks for each fetching thread.
+            pages = aligned_bytes(stop + -stop % PAGE - (start - start % PAGE))
+            return self._fetcher.submit(blob.folder.read_direct, blob, start, stop - start, pages.data)
+        return self._fetcher.submit(blob.read, start, stop - start)
+
     def _fetch(self, wanted: Span) -> memoryview:
         ahead = self._position[wanted] + 1 + BLOCKS_AHEAD
         for block in [wanted, *self._order[max(self._requested, ahead - BLOCKS_AHEAD) : ahead]]:
             if block not in self._held:
-                self._held[block] = self._fetcher.submit(block.blob.read, block.start, block.stop - block.start)
+                self._held[block] = self._request(*block)
         self._requested = max(self._requested, ahead)
         self._held.move_to_end(wanted)
 
