@@ -91,3 +91,11 @@ def busy_actors():
             if "".join(child.cmdline()[:1]).startswith("ray::Worker") and child.status() != psutil.STATUS_ZOMBIE:
                 found.append(child)
     return found
+
+
+def object_store_bytes(cluster):
+    from ray._private import internal_api
+
+    state = internal_api.get_state_from_address(cluster.address)
+    stats = internal_api.get_memory_info_reply(state).store_stats
+    return stats.object_store_bytes_used + stats.spilled_bytes_total

@@ -17,11 +17,10 @@ def fit_vocabulary(spec: Any, tokenizer: Any, renumbered_by_loader: bool) -> lis
         size = int(spec.vocab_size) if hasattr(spec, "vocab_size") else spec.get_vocabulary_size()
         wanted = [(spec._vocabulary, size)]
 
-    real = set(by_id.values())
     for tokens, length in wanted:
         # The loaders list tokens in order of id, which closes any gap and moves all ids after it.
         if not renumbered_by_loader:
-            fillers = iter([token for token in tokens if token not in real])
+            fillers = iter(tokens[len(by_id) :])
             tokens[:] = [by_id[i] if i in by_id else next(fillers, f"<unused_id_{i}>") for i in range(length)]
         tokens[length:] = []
         tokens += [f"<unused_id_{i}>" for i in range(len(tokens), length)]

@@ -1,0 +1,98 @@
+"""Times whole processes."""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tests.support.isolation import isolate
+
+
+@dataclass
+class Run:
+    seconds: float
+    peak: int
+    """The resident bytes of the process and all its descendants together."""
+    actor_peak: int
+    result: dict
+
+
+def parser_for(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "dist-convert-benchmarks"))
+    return parser
+
+
+def prepare(work):
+    """The work folder keeps the models between runs."""
+    (work / "home").mkdir(parents=True, exist_ok=True)
+    isolate(work / "home")
+    # As in an installed package, whose modules are not compiled at each start.
+    subprocess.run([sys.executable, "-m", "compileall", "-q", "dist_convert"], check=True)
+
+
+def download(work, model):
+    from huggingface_hub import snapshot_download
+
+    folder = work / "models" / model.partition("/")[2]
+    if not folder.exists():
+        snapshot_download(model, local_dir=folder, allow_patterns=["*.json", "*.txt", "*.model", "model*.safetensors"])
+    return folder
+
+
+def remove(path):
+    shutil.rmtree(path, ignore_errors=True)
+    os.sync()
+
+
+def measure(command, env=None):
+    peaks, ended = [0, 0], threading.Event()
+
+    def watch(root):
+        family = [root]
+        for tick in range(10**9):
+            with contextlib.suppress(psutil.Error):
+                family = [root, *root.children(recursive=True)] if tick % 5 == 0 else family
+            sizes = {}
+            for member in family:
+                with contextlib.suppress(psutil.Error):
+                    sizes[member] = member.memory_info().rss
+                    if member.name().startswith("ray::Worker"):
+                        peaks[1] = max(peaks[1], sizes[member])
+            peaks[0] = max(peaks[0], sum(sizes.values()))
+            if ended.wait(0.05):
+                return
+
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        started_at = time.monotonic()
+        process = psutil.Popen(list(map(str, command)), stdout=stdout, stderr=stderr, env={**os.environ, **(env or {})})
+        threading.Thread(target=watch, args=[process]).start()
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.monotonic() - started_at
+        ended.set()
+        stdout.seek(0)
+        stderr.seek(0)
+        if status:
+            raise RuntimeError(f"{command} ended with {os.waitstatus_to_exitcode(status)}:\n{stderr.read()[-2000:]}")
+        last = ["", *stdout.read().splitlines()][-1]
+    # Sampling can miss a short peak, which the kernel's own figure has.
+    return Run(seconds, max(peaks[0], usage.ru_maxrss << 10), peaks[1], json.loads(last) if last[:1] == "{" else {})
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*cells):
+    print_row(*cells)
+    print_row(*["---"] * len(cells))

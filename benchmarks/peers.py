@@ -1,0 +1,56 @@
+"""What users run today: `python -m benchmarks.peers NAME ARGUMENTS`."""
+
+import sys
+import tempfile
+
+
+def quantize(source, output, scheme, converter=None):
+    from llmcompressor import model_free_ptq
+
+    ignore = ["lm_head", "model.embed_tokens", "re:.*gate$"]
+    model_free_ptq(source, output, scheme=scheme, ignore=ignore, device="cpu", converter=converter)
+
+
+def rotate(source, output, scheme):
+    from llmcompressor.entrypoints.model_free import SpinQuantConverter
+
+    quantize(source, output, scheme, SpinQuantConverter.from_pretrained(source))
+
+
+def merge(source, output, scheme, adapter):
+    import peft
+    import transformers
+
+    model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(source), adapter)
+    with tempfile.TemporaryDirectory() as merged:
+        model.merge_and_unload().save_pretrained(merged)
+        del model
+        quantize(merged, output, scheme)
+
+
+def cast(source, output, dtype):
+    import transformers
+
+    transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype).save_pretrained(output)
+
+
+def make_adapter(source, output):
+    import peft
+    import transformers
+
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(source), config).save_pretrained(output)
+
+
+def make_bin(source, output):
+    import shutil
+
+    import torch
+    from safetensors.torch import load_file
+
+    shutil.copytree(source, output, ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(f"{source}/model.safetensors"), f"{output}/pytorch_model.bin")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
