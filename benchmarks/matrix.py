@@ -118,6 +118,17 @@ def run_ours(case, job, source, output, work):
     return measure(command, {"NUMBA_CACHE_DIR": str(output / ".kernels")} if case.way == "first run" else None)
 
 
+def warm_kernels(case, work):
+    """The same job on a tiny model of the same type, so that only the first-run cases pay for compiling."""
+    settings = RANDOM.get(case.model, {"config": {}, "dtype": "BF16" if case.model[0] == "1" else "F32"})
+    config = {**settings["config"], **llama(128, 256, 1, 4, 2, 256)}
+    source = synthetic.write_model(work / "tiny", config, settings.get("dtype", "BF16"))
+    job = {key: value for key, value in case.job.items() if key != "adapter"}
+    subprocess.run(
+        processes.command("convert", source, work / "output", "--force", **job), check=True, capture_output=True
+    )
+
+
 def compare(case, work, repeats, with_peer):
     source, output = source_of(work, case.model), work / "output"
     job = {**case.job, **({"adapter": str(source_of(work, "adapter"))} if "adapter" in case.job else {})}
@@ -127,6 +138,7 @@ def compare(case, work, repeats, with_peer):
         remove(output)
         return run()
 
+    warm_kernels(case, work)
     # The copy goes first, which also leaves the source in the page cache for the others, where it fits.
     copy = fresh(lambda: measure(["sh", "-c", 'mkdir "$0" && cp "$@" "$0" && sync', output, *weights]))
     runs = [fresh(lambda: run_ours(case, job, source, output, work)) for _ in range(repeats)]
@@ -149,7 +161,7 @@ def main():
     parser = parser_for(__doc__)
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases to run, by name")
     parser.add_argument("--peers", default="", metavar="REGEX", help="the cases whose peer runs too (default: all)")
-    parser.add_argument("--repeats", type=int, default=2, help="our best run counts; the first may compile kernels")
+    parser.add_argument("--repeats", type=int, default=1, help="our best run counts")
     given = parser.parse_args()
     prepare(given.work)
     print_header(
