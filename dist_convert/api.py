@@ -69,7 +69,7 @@ def convert(
         return Result(redact(job.output), 0, size, time.monotonic() - started_at, record.notes)
 
     blueprint = draw_up(job, inputs)
-    _check_room(blueprint.arrange(find_aliases(blueprint.tensors, None)), workspace, job, fingerprint(job, identity))
+    _check_room(blueprint.arrange(find_aliases(blueprint.tensors, None)), workspace, job)
     return Driver(job, inputs, identity, blueprint, workspace, on_event or (lambda event: None), started_at).run()
 
 
@@ -82,8 +82,8 @@ def plan(source: Location | Job, output: Location | None = None, **options: Any)
     blueprint = draw_up(job, inputs)
     aliases = find_aliases(blueprint.tensors, None)
     arrangement = blueprint.arrange(aliases)
-    if workspace:
-        _check_room(arrangement, workspace, job, fingerprint(job, inputs.identity()))
+    if workspace and not workspace.finished(fingerprint(job, inputs.identity())):
+        _check_room(arrangement, workspace, job)
 
     sink = stores.sink_for(workspace.folder if workspace else stores.open_output(".", {}), WORK)
     files = lay_out(arrangement.files, sink, job.part_size)
@@ -136,10 +136,10 @@ def _workspace(output: str, job: Job, inputs: Inputs) -> Workspace:
     return Workspace(folder)
 
 
-def _check_room(arrangement: Arrangement, workspace: Workspace, job: Job, fingerprint: str) -> None:
+def _check_room(arrangement: Arrangement, workspace: Workspace, job: Job) -> None:
     lay_out(arrangement.files, stores.sink_for(workspace.folder, WORK), job.part_size)
     names = {*(file.name for file in arrangement.files), *arrangement.preview(), RECORD_FILE, REPORT_FILE}
-    workspace.replaceable(names, fingerprint, job.force)
+    workspace.replaceable(names, job.force)
 
 
 def _damage(folder: Folder, job: Job) -> list[str]:

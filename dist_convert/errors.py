@@ -5,7 +5,7 @@ import errno
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+:[^/\s]*@|(?<=http://)[^/@\s]+@|(?<=https://)[^/@\s]+@")
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s:]+:(?!\d+/)\S*@|(?<=http://)[^/@\s]+@|(?<=https://)[^/@\s]+@")
 _URL_QUERY = re.compile(r"(://[^\s?'\"]*)\?[^\s'\"]+")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|credential|connection_string|auth|cookie", re.IGNORECASE)
 _secrets: set[str] = set()

@@ -117,7 +117,7 @@ class Driver:
             notes=list(blueprint.notes),
         )
         merger.stage_documents({RECORD_FILE: summary.model_dump_json(indent=2, exclude_none=True).encode() + b"\n"})
-        merger.commit(fingerprint, job.force)
+        merger.commit(job.force)
         return Result(
             output=redact(str(job.output)),
             bytes_written=sum(file.size for file in summary.files.values()) - reused,

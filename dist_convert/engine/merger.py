@@ -136,12 +136,12 @@ class Merger:
             for name, upload in sorted(self._uploads.items())
         }
 
-    def commit(self, fingerprint: str, force: bool) -> None:
+    def commit(self, force: bool) -> None:
         """All new bytes are stored by now. Between the old model's going and the new one's coming, nothing loads."""
         workspace, folder = self._workspace, self._sink.folder
         self.cells()
         workspace.check_owner()
-        old = workspace.replaceable(self._uploads, fingerprint, force) - self._published
+        old = workspace.replaceable(self._uploads, force) - self._published
         new = self._uploads.keys() - self._published
         workspace.set_intent(dict.fromkeys(old | new, "") | dict.fromkeys(self._published, self._sink.staging))
         for batch in (*([name] for name in reversed(OPENED_FIRST) if name in old), old - set(OPENED_FIRST)):

@@ -18,7 +18,7 @@ WORK = ".dist-convert"
 OWNER = f"{WORK}/owner"
 INTENT = f"{WORK}/commit.json"
 _MODEL_FILE = re.compile(
-    r"model\.bin|.*\.safetensors|.*\.(safetensors|bin)\.index\.json|(pytorch|adapter)_model[-\w]*\.bin"
+    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(bin|safetensors)(\.index\.json)?|consolidated\.safetensors"
     r"|params_shard_\d+\.bin|(tensor|ndarray)-cache(-b16)?\.json|mlc-chat-config\.json|model-metadata\.json"
     r"|dist-convert\.(json|parquet)"
 )
@@ -26,9 +26,6 @@ _MODEL_SIDE_FILE = re.compile(
     r"(\w+_)?vocabulary(_\d+)?\.(json|txt)|vmap\.txt|(|adapter_|generation_|tokenizer_|(pre)?processor_)config\.json"
     r"|tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|(special_tokens_map|added_tokens|normalizer)\.json"
     r"|chat_template\.(json|jinja)|spiece\.model|sentencepiece\.bpe\.model|(source|target)\.spm"
-)
-_MARKS_A_MODEL = re.compile(
-    r"model\.bin|(pytorch_)?model[-.\w]*\.(safetensors|bin)|params_shard_\d+\.bin|dist-convert\.json"
 )
 
 
@@ -59,35 +56,30 @@ class Workspace:
 
     def intent(self) -> dict[str, str]:
         """Set from the start of a commit: the files that it may remove or add, each with the staging it is from."""
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, TypeError):
             return dict(json.loads(self.folder.get(INTENT) or b"{}"))
         return {}
 
     def set_intent(self, files: dict[str, str]) -> None:
         self.folder.put(INTENT, json.dumps(files).encode())
 
-    def replaceable(self, names: Collection[str], fingerprint: str, force: bool) -> set[str]:
+    def replaceable(self, names: Collection[str], force: bool) -> set[str]:
         """The files that must go before `names` can appear. Refuses if that would lose anything unasked."""
-        present, record = self.folder.files().keys(), self.record()
-        listed = {*(record.files if record else ()), *self.intent()}
-        ours = {*self.intent(), *(listed if record and record.fingerprint == fingerprint else ())}
-        has_model = any(map(_MARKS_A_MODEL.fullmatch, present)) or listed
-        old = {
-            name
-            for name in present
-            if name in listed or _is_loaded(name, names) or (has_model and _MODEL_SIDE_FILE.fullmatch(name))
-        }
-        if ours:
-            ours |= {"dist-convert.json"}
-        if not force and (
-            others := sorted(name for name in old - ours if not ours or _is_loaded(name, names) or name in names)
-        ):
-            raise Refusal(f"{self.folder} holds another model ({some(others, 3)}); use --force to replace it")
-        if foreign := sorted((present & set(names)) - old):
+        present, record, unfinished = set(self.folder.files()), self.record(), self.intent().keys()
+        weights = set(filter(_MODEL_FILE.fullmatch, present))
+        old = weights | (present & {*unfinished, *(record.files if record else ())})
+        if old:
+            old |= set(filter(_MODEL_SIDE_FILE.fullmatch, present))
+        if not force and (others := sorted(old - unfinished)):
             raise Refusal(
-                f"{some(foreign)} in {self.folder} is not part of a model, and would be overwritten; move it away"
+                f"{self.folder} holds another model, or one that was changed ({some(others, 3)}); "
+                "use --force to replace it"
             )
-        return old if force else old & ours
+        # vLLM loads every safetensors file of a folder.
+        strays = {name for name in present if name.endswith(".safetensors") and "model.bin" not in names}
+        if foreign := sorted((present & set(names) | strays) - old):
+            raise Refusal(f"{some(foreign)} in {self.folder} is not part of a model, and is in the way; move it")
+        return old
 
     def claim(self) -> None:
         if isinstance(self.folder, LocalFolder) and self.folder.path(WORK).is_symlink():
@@ -118,10 +110,3 @@ class Workspace:
         """After a refusal: leaves no trace, unless there is work to resume."""
         if self.folder.get(OWNER) == self.run_id and not self.folder.subfolders(WORK) and not self.intent():
             self.folder.remove_tree(WORK)
-
-
-def _is_loaded(name: str, beside: Collection[str]) -> bool:
-    """Whether a loader of the new model could pick this file up, or it is the weights of an old one."""
-    if name.endswith(".safetensors") and not name.startswith(("model", "adapter_model", "consolidated")):
-        return any(new.endswith(".safetensors") for new in beside)  # vLLM takes every such file.
-    return bool(_MODEL_FILE.fullmatch(name))

@@ -83,6 +83,11 @@ class Architecture:
         if experts.shared_gate:
             yield Module(f"{block}.{experts.shared_gate}", Role.ROUTER, (1, self.hidden), layer)
 
+    def segments(self, role: Role, rows: int) -> tuple[int, ...]:
+        """The rows of each projection in a module, which may hold several."""
+        keys = self.kv_heads * self.head_dim
+        return {Role.QKV: (rows - 2 * keys, keys, keys), Role.GATE_UP: (rows // 2, rows // 2)}.get(role, (rows,))
+
     def has_experts(self, layer: int) -> bool:
         first, dense = (
             self.settings.get("first_k_dense_replace") or 0,

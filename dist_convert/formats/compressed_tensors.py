@@ -11,7 +11,7 @@ from dist_convert.errors import Refusal, refuse_if
 from dist_convert.families import patterns
 from dist_convert.formats import targets
 from dist_convert.formats.draft import Draft, Tensor, tensor
-from dist_convert.formats.safetensors import hugging_face_folder, unshardable_heads
+from dist_convert.formats.safetensors import hugging_face_folder, unshardable
 from dist_convert.graph import ops
 from dist_convert.graph.nodes import Expr
 from dist_convert.job import Job
@@ -23,9 +23,9 @@ from dist_convert.sources.modules import Matrix, embedding_and_head, matrices
 def draft(checkpoint: Checkpoint, job: Job, named_files: Mapping[str, bytes]) -> Draft:
     groups = targets.groups_of(job)
     modules = matrices(checkpoint, job.trust_remote_code)
-    problems = list(unshardable_heads(checkpoint, job.tensor_parallel))
+    problems = list(unshardable(checkpoint, job.tensor_parallel))
     try:
-        assigned = targets.assign(checkpoint, job, groups, modules)
+        assigned, notes = targets.assign(checkpoint, job, groups, modules)
     except Refusal as refusal:
         problems += refusal.reasons
     refuse_if(problems)
@@ -41,17 +41,22 @@ def draft(checkpoint: Checkpoint, job: Job, named_files: Mapping[str, bytes]) ->
         else:
             tensors.append(tensor(name, x))
 
-    formats = {group.preset.format for group in groups}
+    formats = {group.preset.format for group in assigned.values()}
     quantization = {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",  # Without it, transformers loads garbage.
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": {f"group_{index}": _group_config(group) for index, group in enumerate(groups)},
+        "config_groups": {
+            f"group_{index}": _group_config(group, names)
+            for index, (group, names) in enumerate(targets.written_targets(groups, assigned).items())
+        },
         "ignore": _left_in_float(checkpoint, groups, modules, assigned),
         "kv_cache_scheme": None,
         "transform_config": checkpoint.transform_config or {},
     }
-    return hugging_face_folder(checkpoint, job, tensors, {**checkpoint.config, "quantization_config": quantization})
+    return hugging_face_folder(
+        checkpoint, job, tensors, {**checkpoint.config, "quantization_config": quantization}, notes
+    )
 
 
 def _quantized(module: str, weight: Expr, preset: Preset, partners: list[Expr]) -> Iterator[Tensor]:
@@ -65,12 +70,12 @@ def _quantized(module: str, weight: Expr, preset: Preset, partners: list[Expr]) 
         yield tensor(f"{module}.weight_shape", ops.constant(np.array(weight.shape, np.int64)))
 
 
-def _group_config(group: targets.Group) -> dict[str, Any]:
+def _group_config(group: targets.Group, names: list[str]) -> dict[str, Any]:
     weights, inputs = group.preset.arguments(), group.preset.activations
     if inputs is not None:
         inputs = {**weights, "dynamic": True, **inputs}
     return {
-        "targets": list(group.targets),
+        "targets": names,
         "format": group.preset.format,
         "weights": weights,
         "input_activations": inputs,
@@ -96,7 +101,7 @@ def _left_in_float(
         or patterns.best_match(expressions, name, "")
     ]
     if not (checkpoint.architecture and checkpoint.architecture.is_multimodal):
-        return names
+        return sorted({*names, *(modules[name].loaded_as or name for name in names if name in modules)})
     # transformers and vLLM each put prefixes of their own before the parts of a multimodal model.
     tails = (re.sub(r"^language_model\.(model\.)?", "", name) for name in names if "vision_tower." not in name)
     return ["re:.*vision_tower", *(rf"re:(?!.*vision_tower)(.*\.)?{re.escape(tail)}$" for tail in tails)]

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from dist_convert.errors import Refusal, refuse_if
+from dist_convert.errors import Refusal, refuse_if, some
+from dist_convert.families.table import Role
 from dist_convert.formats import stages
 from dist_convert.formats.draft import Arrangement, Draft, File, Tensor, choose, divisors_of_all, raw, tensor
 from dist_convert.graph import ops
@@ -30,20 +31,23 @@ def draft(checkpoint: Checkpoint, job: Job, named_files: Mapping[str, bytes]) ->
             # DeepSeek's routing bias is float32 in every release, and transformers keeps it so.
             if (x.dtype in FLOATS or x.dtype == float) and not key.endswith("e_score_correction_bias"):
                 tensors[key] = ops.cast(x, dtype)
-    refuse_if(unshardable_heads(checkpoint, job.tensor_parallel))
+    refuse_if(unshardable(checkpoint, job.tensor_parallel))
     return hugging_face_folder(checkpoint, job, [tensor(name, x) for name, x in tensors.items()], config)
 
 
-def unshardable_heads(checkpoint: Checkpoint, ranks: int) -> Iterator[str]:
+def unshardable(checkpoint: Checkpoint, ranks: int) -> Iterator[str]:
     architecture = checkpoint.architecture
-    if ranks > 1 and not architecture:
+    if ranks == 1:
+        return
+    if not architecture:
         yield f"--tensor-parallel needs a known family, and {checkpoint.config.get('model_type')} is not one"
-    elif architecture and (
-        architecture.heads % ranks or (architecture.kv_heads % ranks and ranks % architecture.kv_heads)
-    ):
+        return
+    heads, kv_heads = architecture.heads, architecture.kv_heads
+    widths = {module.shape[1] for module in architecture.modules() if module.role is Role.DOWN}
+    if heads % ranks or (kv_heads % ranks and ranks % kv_heads) or any(width % ranks for width in widths):
         yield (
-            f"--tensor-parallel {ranks} does not fit {architecture.heads} heads and {architecture.kv_heads} key-value "
-            f"heads; these divide both: {divisors_of_all([architecture.heads, architecture.kv_heads], range(1, 129))}"
+            f"--tensor-parallel {ranks} does not fit {heads} heads, {kv_heads} key-value heads and the MLP's "
+            f"{some(sorted(widths))}; these divide all: {divisors_of_all([heads, kv_heads, *widths], range(1, 129))}"
         )
 
 
@@ -54,7 +58,8 @@ def hugging_face_folder(
     config: Mapping[str, Any],
     notes: Iterable[str] = (),
 ) -> Draft:
-    staged, counts = stages.balanced(tensors, job.pipeline_stages)
+    architecture = checkpoint.architecture
+    staged, counts = stages.balanced(tensors, job.pipeline_stages, architecture.layers if architecture else None)
     if len(counts) < job.pipeline_stages:
         raise Refusal(f"--pipeline-stages {job.pipeline_stages} is more than the model's {sum(counts)} layers")
     shared = None

@@ -29,9 +29,14 @@ def comes_before_layers(name: str) -> bool:
     return bool(_BEFORE_LAYERS.search(name) or _TOWER.match(name))
 
 
-def balanced(tensors: Sequence[Tensor], stages: int) -> tuple[list[Tensor], list[int]]:
-    """Cuts the layers into stages of nearly equal bytes. Also returns the number of layers in each."""
-    layers = [layer_of(tensor.name) for tensor in tensors]
+def balanced(tensors: Sequence[Tensor], stages: int, depth: int | None = None) -> tuple[list[Tensor], list[int]]:
+    """Cuts the layers into stages of nearly equal bytes. Also returns the number of layers in each.
+
+    Layers from `depth` on, such as DeepSeek's for speculative decoding, go to the last stage uncounted.
+    """
+    layers = [
+        None if layer and depth and layer[2] >= depth else layer for layer in map(layer_of, (t.name for t in tensors))
+    ]
     sizes: Counter[Layer] = Counter()
     reached = total = 0
     for tensor, layer in zip(tensors, layers):

@@ -1,5 +1,6 @@
 """Decides which compressed-tensors scheme each module gets, and checks that it fits."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from dist_convert.formats.draft import choose, divisors_of_all
 from dist_convert.job import Job, SchemeGroup
 from dist_convert.kernels.presets import MAX_GROUP, PRESETS, Preset
 from dist_convert.sources.checkpoint import Checkpoint
-from dist_convert.sources.modules import Matrix, is_tied
+from dist_convert.sources.modules import TOWER, Matrix, is_tied
 
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -61,7 +62,10 @@ def groups_of(job: Job) -> list[Group]:
     return groups
 
 
-def assign(checkpoint: Checkpoint, job: Job, groups: list[Group], modules: Mapping[str, Matrix]) -> dict[str, Group]:
+def assign(
+    checkpoint: Checkpoint, job: Job, groups: list[Group], modules: Mapping[str, Matrix]
+) -> tuple[dict[str, Group], list[str]]:
+    """Returns each quantized module's group, and notes for the user."""
     by_target = {target: group for group in groups for target in group.targets}
     known = {name: matrix.kind for name, matrix in modules.items()} | {"lm_head": "Linear"}
     problems = [
@@ -80,9 +84,13 @@ def assign(checkpoint: Checkpoint, job: Job, groups: list[Group], modules: Mappi
         elif matrix.is_projection or matrix.kind == "Unknown":
             assigned[name] = by_target[target]
         elif target in (name, "Embedding"):
-            if matrix.kind != "Linear" or (matrix.role is Role.HEAD and is_tied(checkpoint)):
-                problems.append(f"targets: {name} must stay in float: it is an embedding, a router or a tied head")
-            assigned[name] = by_target[target]
+            is_shared_head = matrix.role is Role.HEAD and (
+                is_tied(checkpoint) or f"{name}.weight" not in checkpoint.tensors
+            )
+            if matrix.kind != "Linear" or re.match(TOWER, name) or is_shared_head:
+                problems.append(f"targets: {name} must stay in float, like any embedding, router, tower or tied head")
+            else:
+                assigned[name] = by_target[target]
     if unsure:
         problems.append(
             f"cannot tell whether {some(unsure, 3)} of this {checkpoint.config.get('model_type')} model are linear "
@@ -92,9 +100,20 @@ def assign(checkpoint: Checkpoint, job: Job, groups: list[Group], modules: Mappi
         problems.append("no module is left to quantize; check targets and ignore, or use --to safetensors")
     problems += _stacked_experts(checkpoint)
     problems += _split_partners(modules, assigned)
-    problems += _misfits(checkpoint, modules, assigned, job.tensor_parallel)
+    problems += _misfits(checkpoint, modules, assigned, job.tensor_parallel, notes := list[str]())
     refuse_if(problems)
-    return assigned
+    return assigned, notes
+
+
+def written_targets(groups: list[Group], assigned: Mapping[str, Group]) -> dict[Group, list[str]]:
+    """The user's own, unless two groups claim a module: vLLM and compressed-tensors settle that differently."""
+
+    def claims(name: str) -> int:
+        return sum(patterns.best_match(group.targets, name, "") is not None for group in groups)
+
+    is_ambiguous = len(groups) > 1 and any(claims(name) > 1 for name in assigned)
+    names = {group: [name for name in assigned if assigned[name] is group] for group in groups}
+    return {group: own if is_ambiguous else list(group.targets) for group, own in names.items() if own}
 
 
 def _stacked_experts(checkpoint: Checkpoint) -> Iterator[str]:
@@ -105,7 +124,8 @@ def _stacked_experts(checkpoint: Checkpoint) -> Iterator[str]:
 def _split_partners(modules: Mapping[str, Matrix], assigned: Mapping[str, Group]) -> Iterator[str]:
     sets = defaultdict(list)
     for name in modules:
-        sets[fused_set(name)].append(name)
+        # vLLM also runs all routed experts of a layer in the scheme of the first.
+        sets[name.partition(".experts.")[0] if ".experts." in name else fused_set(name)].append(name)
     split = [names for names in sets.values() if len({assigned.get(name) for name in names}) > 1]
     if split:
         yield (
@@ -115,20 +135,22 @@ def _split_partners(modules: Mapping[str, Matrix], assigned: Mapping[str, Group]
 
 
 def _misfits(
-    checkpoint: Checkpoint, modules: Mapping[str, Matrix], assigned: Mapping[str, Group], ranks: int
+    checkpoint: Checkpoint, modules: Mapping[str, Matrix], assigned: Mapping[str, Group], ranks: int, notes: list[str]
 ) -> Iterator[str]:
     widths: dict[Group, dict[int, str]] = defaultdict(dict)
-    cuts: dict[int, str] = {}
-    """For each dimension that ranks divide: how many whole groups or blocks it has."""
+    cuts: dict[tuple[int, int], str] = {}
+    """The lengths that ranks divide, each with the group or block that must stay whole."""
+    architecture = checkpoint.architecture
     for name, group in assigned.items():
         x, scheme, role = checkpoint.tensors[f"{name}.weight"], group.preset.scheme, modules[name].role
         widths[group].setdefault(x.columns, name)
         if role in WRITES_RESIDUAL:
-            cuts.setdefault(x.columns // (scheme.group or 1), name)
-        elif role not in (Role.Q_TO_LATENT, Role.KV_TO_LATENT, Role.K, Role.V):
-            cuts.setdefault(x.rows // (2 if role is Role.GATE_UP else 1) // scheme.block_rows, name)
-        elif role in (Role.K, Role.V) and checkpoint.architecture and ranks <= checkpoint.architecture.kv_heads:
-            cuts.setdefault(x.rows // scheme.block_rows, name)
+            cuts.setdefault((x.columns, scheme.group or 1), name)
+        elif architecture and role and role not in (Role.Q_TO_LATENT, Role.KV_TO_LATENT, Role.HEAD):
+            for rows in architecture.segments(role, x.rows):
+                # With more ranks than key-value heads, each rank holds a whole one.
+                is_key = role in (Role.K, Role.V, Role.QKV) and rows == architecture.kv_heads * architecture.head_dim
+                cuts.setdefault((max(rows, architecture.head_dim * ranks) if is_key else rows, scheme.block_rows), name)
     for group, examples in widths.items():
         size = group.preset.scheme.group
         if odd := [f"{width} ({name})" for width, name in examples.items() if size and width % size]:
@@ -136,8 +158,13 @@ def _misfits(
             if group.preset.format == "pack-quantized":
                 advice = f"the sizes that fit --group-size are {divisors_of_all(examples, _USUAL_GROUPS)}"
             yield f"{group.name} needs input widths that are multiples of {size}, unlike {some(odd, 3)}; {advice}"
-    if ranks > 1 and (straddling := [name for count, name in cuts.items() if count % ranks or not count]):
+    # On one rank the input widths are checked above, and a ragged last block of rows is fine unless it is fused.
+    straddling = [name for (length, unit), name in cuts.items() if length % (unit * ranks)]
+    if ranks > 1 and straddling:
+        counts = [1 if length % unit else length // unit for length, unit in cuts]
         yield (
             f"with --tensor-parallel {ranks}, groups or blocks of {some(straddling, 3)} would straddle ranks; "
-            f"the rank counts that work are {divisors_of_all([count or 1 for count in cuts], range(1, 129))}"
+            f"the rank counts that work are {divisors_of_all(counts, range(1, 129))}"
         )
+    elif ragged := [name for name in straddling if modules[name].role not in WRITES_RESIDUAL]:
+        notes.append(f"vLLM cannot load this: it fuses {some(ragged, 2)}, whose rows are not whole blocks.")

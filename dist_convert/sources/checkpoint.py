@@ -67,6 +67,12 @@ class Checkpoint:
         stored = (x.dtype for x in self.tensors.values() if x.dtype in FLOATS)
         return declared if declared is not None else next(stored, FLOAT_BY_NAME["bfloat16"])
 
+    @property
+    def generates_text(self) -> bool:
+        """As far as the config says. A classifier or an embedding model has no use for a head."""
+        classes = str(self.config.get("architectures") or "CausalLM")
+        return any(ending in classes for ending in ("CausalLM", "Generation", "LMHeadModel"))
+
     def json_file(self, name: str) -> dict[str, Any]:
         return parse_json(self.files[name], name) if name in self.files else {}
 

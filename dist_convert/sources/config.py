@@ -59,5 +59,6 @@ def _agree(config: dict[str, Any], key: str, nested: Any) -> None:
         raise Refusal(f"config.json: {key} must be a positive number")
     if len(set(values)) > 1:
         raise Refusal(f"config.json gives {key} as {values[0]} and, in rope_parameters, as {values[1]}; keep one")
+    config.pop(key, None)
     if values:
         config[key] = float(values[0])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from dist_convert.errors import Refusal
 from dist_convert.families.table import PROJECTIONS, Role
@@ -22,6 +22,8 @@ class Matrix(NamedTuple):
     is_projection: bool = False
     """Whether it is quantized by default."""
     role: Role | None = None
+    loaded_as: str | None = None
+    """Its name in transformers, which may not be the stored one."""
 
 
 def matrices(checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, Matrix]:
@@ -33,7 +35,8 @@ def matrices(checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, Matri
     known = dict(
         _from_table(checkpoint) if checkpoint.architecture else _from_transformers(checkpoint, trust_remote_code)
     )
-    found = {}
+    # A tied head is not stored, but loaders must still be told that it is in float.
+    found = {name: matrix for name, matrix in known.items() if matrix.role is Role.HEAD}
     for name in stored:
         if name in known:
             found[name] = known[name]
@@ -60,38 +63,11 @@ def _from_table(checkpoint: Checkpoint) -> Iterator[tuple[str, Matrix]]:
 
 
 def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> Iterator[tuple[str, Matrix]]:
-    """Builds the model without weights and asks its modules. Yields nothing if that cannot be done."""
-    import torch
-    import transformers
+    from dist_convert.sources.skeleton import skeleton_modules
 
-    with checkpoint.side_folder() as folder, torch.device("meta"):
-        try:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-            named = getattr(transformers, (config.architectures or [""])[0], None)
-            if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-                model = named(config)
-            else:
-                model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-        except (ValueError, KeyError, TypeError, OSError, ImportError):
-            return
-    if missing := _missing_weights(model, checkpoint):
-        raise Refusal(f"the source lacks {missing}, which its config.json calls for")
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Embedding):
-            yield name, Matrix("Embedding")
-        elif isinstance(module, torch.nn.Linear):
-            stays = module is model.get_output_embeddings() or any(re.match(p, name) for p in (TOWER, _HEAD, _ROUTER))
-            yield name, Matrix("Linear", not stays)
-
-
-def _missing_weights(model: Any, checkpoint: Checkpoint) -> str | None:
-    """Only where the checkpoint uses the model's own names; otherwise nothing can be told."""
-    expected = model.state_dict().keys()
-    if not checkpoint.tensors.keys() <= expected:
-        return None
-    tied = model.all_tied_weights_keys
-    names = [name for name, _ in model.named_parameters()]
-    return next((n for n in names if n not in checkpoint.tensors and n not in {*tied, *tied.values()}), None)
+    for stored, loaded, kind, is_head in skeleton_modules(checkpoint, trust_remote_code):
+        stays = kind != "Linear" or is_head or any(re.match(pattern, loaded) for pattern in (TOWER, _HEAD, _ROUTER))
+        yield stored or loaded, Matrix(kind, not stays, Role.HEAD if is_head else None, loaded)
 
 
 def embedding_and_head(checkpoint: Checkpoint) -> tuple[str | None, str]:
@@ -116,8 +92,9 @@ def untied(checkpoint: Checkpoint) -> Checkpoint:
     if not is_tied(checkpoint):
         return checkpoint
     embedding, head = embedding_and_head(checkpoint)
-    classes = str(checkpoint.config.get("architectures"))
-    is_decoder = checkpoint.architecture or "CausalLM" in classes or "LMHeadModel" in classes
+    is_decoder = checkpoint.architecture or (
+        checkpoint.generates_text and not checkpoint.config.get("is_encoder_decoder")
+    )
     if not is_decoder or not embedding or embedding not in checkpoint.tensors:
         raise Refusal(
             "this job changes the embedding or the head, and those of a "

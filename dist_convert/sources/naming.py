@@ -73,8 +73,7 @@ def mismatches(checkpoint: Checkpoint) -> Iterator[str]:
     architecture = checkpoint.architecture
     if not architecture:
         return
-    classes = str(checkpoint.config.get("architectures") or "CausalLM")
-    needs_head = not architecture.tied and ("CausalLM" in classes or "Generation" in classes)
+    needs_head = not architecture.tied and checkpoint.generates_text
     missing, misshapen = [], []
     for module in architecture.modules():
         expected = {f"{module.name}.weight": module.shape}

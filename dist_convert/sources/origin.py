@@ -23,10 +23,12 @@ MAX_TENSORS = 1_000_000
 PARALLEL_REQUESTS = 16
 MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_SIDE_FILE = re.compile(r"\w.*\.(json|txt|model(\.v\d+)?|jinja|py|tiktoken|spm)|(LICENSE|NOTICE|USE_POLICY).*")
-_NOT_SIDE_FILE = re.compile(
-    r".*\.index\.json|dist-convert\.json|(train\w*|all|eval)_(state|results|args)\.json"
-    r"|.*(credential|secret|service.account).*|(hf_)?token\.txt"
+# By name, because people keep jobs, keys and logs in the same folder, and those must not be published.
+_SIDE_FILE = re.compile(
+    r"(|adapter_|generation_|tokenizer_|(video_)?(pre)?processor_)config\.json|chat_template\.(json|jinja)"
+    r"|(tokenizer|special_tokens_map|added_tokens|normalizer|tekken)\.json|(\w+_)?vocab\.(json|txt)|merges\.txt"
+    r"|\w[\w.-]*\.(model(\.v\d+)?|tiktoken|spm)|(LICENSE|NOTICE|USE_POLICY)[\w.-]*"
+    r"|(configuration|modeling|tokenization|(image_)?processing|feature_extraction)_\w+\.py"
 )
 _NUMBERED = re.compile(r"model-(\d{1,6})-of-(\d{1,6})\.safetensors")
 
@@ -97,7 +99,9 @@ def find_origin(folder: Folder, config_name: str = "config.json", kinds: tuple[s
     found = {name: files.get(name) or folder.find(name) for name in names}
     if missing := [name for name, blob in found.items() if not blob]:
         raise Refusal(f"{folder} is missing {some(missing)}; finish the download")
-    side = {n: blob for n, blob in files.items() if _SIDE_FILE.fullmatch(n) and not _NOT_SIDE_FILE.fullmatch(n)}
+    side = {name: blob for name, blob in files.items() if _SIDE_FILE.fullmatch(name)}
+    if any(name.endswith(".py") for name in files) and b'"auto_map"' in files[config_name].read_whole(MAX_JSON_BYTES):
+        side |= {name: blob for name, blob in files.items() if name.endswith(".py")}  # Its modules import each other.
     return Origin(folder, tuple(filter(None, found.values())), side, index)
 
 

@@ -137,7 +137,8 @@ def _runtimes(config: TransformConfig) -> str:
         for entry in scheme.apply
         if entry.online
     )
-    vllm = "vLLM applies them too, without tensor parallelism" if in_vllm else "vLLM does not apply these rightly"
+    limits = "only on plain linear layers without a bias, one for all fused siblings, and without tensor parallelism"
+    vllm = f"vLLM applies them {limits}" if in_vllm else "vLLM does not apply these rightly"
     return (
         "The model has online transforms. The compressed-tensors library applies them (apply_transform_config); "
         f"{vllm}; transformers ignores them and gives wrong results."

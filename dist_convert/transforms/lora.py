@@ -47,7 +47,7 @@ def merge_lora(checkpoint: Checkpoint, settings: Mapping[str, Any], stored: Mapp
             factors[name, match["module"]][match["factor"].replace("embedding_", "e") + (match["bias"] or "")] = x
         else:
             saved[name] = x
-            if match["module"].rpartition(".")[2] in (settings.get("modules_to_save") or ()):
+            if match["module"].endswith(tuple(settings.get("modules_to_save") or ())):
                 own_copies.add(name)
     if strays:
         raise Refusal(f"the adapter has {some(strays, 3)}, which match nothing in the source; is it for another model?")
@@ -77,6 +77,9 @@ def _unknown_options(settings: Mapping[str, Any]) -> Iterator[str]:
     for key, value in settings.items():
         if key not in _UNDERSTOOD and value:
             yield f"the adapter sets {key}, which cannot be merged"
+    for key, kind in (("rank_pattern", dict), ("alpha_pattern", dict), ("modules_to_save", list)):
+        if (given := settings.get(key)) and not (isinstance(given, kind) and all(isinstance(x, str) for x in given)):
+            yield f"the adapter's {key} must be a {kind.__name__} of module names"
     if settings.get("init_lora_weights", True) not in _LEAVES_BASE_ALONE:
         yield (
             f"the adapter's init_lora_weights is {settings['init_lora_weights']!r}, which changes the base weights; "

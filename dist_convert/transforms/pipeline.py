@@ -51,6 +51,8 @@ def _adapted(checkpoint: Checkpoint, adapter: Origin, label: str) -> Checkpoint:
         if replaces and b"<|virtual_" in checkpoint.files.get("tokenizer.json", b""):
             raise Refusal(f"the tokenizer of {adapter.folder} would undo an earlier tuned prompt; give the prompt last")
         kept = {n: c for n, c in checkpoint.files.items() if not (replaces and _VOCABULARY_FILE.fullmatch(n))}
+        if "chat_template.jinja" in tokenizer or b'"chat_template"' in tokenizer.get("tokenizer_config.json", b""):
+            kept = {name: content for name, content in kept.items() if not name.startswith("chat_template.")}
         checkpoint = replace(checkpoint, files={**kept, **tokenizer})
 
     adapted = merge(checkpoint, settings, stored)

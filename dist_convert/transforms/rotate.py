@@ -25,6 +25,8 @@ def rotate(checkpoint: Checkpoint, seed: int) -> Checkpoint:
             f"--rotate cannot apply to {architecture.model_type}: its post-norms scale each channel on the way into "
             "the residual stream, with no linear layer after them to take their gains"
         )
+    if not checkpoint.generates_text:
+        raise Refusal(f"--rotate would change the hidden states that {checkpoint.config['architectures']} returns")
     checkpoint = untied(checkpoint)
     tensors, modules = dict(checkpoint.tensors), list(architecture.modules())
     placed = {f"{module.name}.{leaf}" for module in modules for leaf in ("weight", "e_score_correction_bias")}

@@ -133,7 +133,10 @@ def test_force_removes_the_weights_of_a_foreign_model_and_nothing_else(tiny_copy
     (tiny_copy / "LICENSE").write_text("new")
     with pytest.raises(Refusal, match=r"LICENSE .* is not part of a model"):
         convert(tiny_copy, out, to="safetensors", force=True)
-    (out / "LICENSE").unlink()
+    (out / "LICENSE").rename(out / "dataset.safetensors")
+    with pytest.raises(Refusal, match=r"dataset\.safetensors .* is not part of a model"):
+        convert(tiny_copy, out, to="safetensors", force=True)
+    (out / "dataset.safetensors").unlink()
     convert(tiny_copy, out, to="safetensors", force=True)
     assert model_digests(out).keys() == {*clean_digests(tiny_copy, tmp_path, {"to": "safetensors"}), "README.md"}
 
@@ -206,8 +209,8 @@ def test_verify_names_the_damaged_tensor_and_force_repairs_it(tiny, out, name):
     (out / "tokenizer.json").unlink()
     with pytest.raises(Refusal, match=r"tokenizer\.json is missing"):
         verify(out)
-    convert(tiny, out, **JOBS[name])
-    assert model_digests(out) == sound
+    with pytest.raises(Refusal, match="one that was changed"):
+        convert(tiny, out, **JOBS[name])
 
 
 def test_report_has_a_row_for_each_tensor(tiny, out):

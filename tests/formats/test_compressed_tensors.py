@@ -126,6 +126,10 @@ def test_several_schemes(tiny, out):
     assert tensors["model.layers.1.mlp.down_proj.weight_packed"].shape == (128, 64)
     assert tensors[f"{LAYER}.mlp.up_proj.weight_scale"].shape == (256, 4)
     config = read_json(out)["quantization_config"]
+    assert config["config_groups"]["group_2"]["targets"] == [f"{LAYER}.mlp.down_proj"]
+    assert not any(
+        target.startswith("re:") for group in config["config_groups"].values() for target in group["targets"]
+    )
     assert (config["format"], config["ignore"]) == ("mixed-precision", ["lm_head", "model.layers.1.self_attn.o_proj"])
     assert distance(logits(models.load(out, torch.bfloat16)), logits(tiny)) < 0.3
 
@@ -136,6 +140,8 @@ def test_several_schemes(tiny, out):
         ({"intermediate_size": 192}, {}, "the sizes that fit --group-size are 16, 32, 64$"),
         ({}, {"ignore": "re:gate"}, "'re:gate' matches no module"),
         ({}, {"ignore": "re:.*k_proj"}, "served as one matrix"),
+        ({"kind": "mixtral"}, {"ignore": "re:.*w2"}, "served as one matrix"),
+        ({"num_key_value_heads": 4}, {"quantization": "FP8_BLOCK", "tensor_parallel": 2}, "would straddle"),
         ({}, {"ignore": "re:("}, "not a regular expression"),
         ({}, {"targets": "model.embed_tokens"}, "must stay in float"),
         ({}, {"tensor_parallel": 2}, "would straddle ranks; the rank counts that work are 1$"),
@@ -159,3 +165,16 @@ def test_a_family_with_a_table_imports_no_torch(tiny, out):
     )
     subprocess.run([sys.executable, "-c", script, tiny, out], check=True)
     assert transformers.AutoConfig.from_pretrained(out).quantization_config["format"] == "pack-quantized"
+
+
+@pytest.mark.parametrize("name", ["GPTNeoX", "Whisper", "Marian", "OPT"])
+def test_head_under_another_name_stays_in_float_and_gaps_are_found(tmp_path, out, name):
+    source = models.make_toy(tmp_path / "source", name)
+    quantize(source, out, "FP8_DYNAMIC")
+    model_class = getattr(transformers, read_json(source)["architectures"][0])
+    _, report = model_class.from_pretrained(out, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+
+    change_tensors(source, {next(key for key in read_tensors(source) if "layers.1" in key): None})
+    with pytest.raises(Refusal, match="lacks"):
+        dist_convert.plan(source, to="compressed-tensors", quantization="FP8_DYNAMIC")

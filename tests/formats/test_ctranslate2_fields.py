@@ -89,6 +89,7 @@ def test_field_is_honoured_or_refused(tmp_path, out, name, label, settings):
     except Refusal as refusal:
         assert re.match(r"\w+", label)[0] in str(refusal)
         assert not (name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2") and MUST_CONVERT.search(label))
+        assert (name, label) != ("Falcon", "multi_query=True"), "this is Falcon-40B"
     else:
         models.assert_same_logits(models.ct2_logits(out), expected)
 

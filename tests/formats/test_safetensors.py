@@ -17,14 +17,14 @@ def test_cast_equals_torch(tmp_path, out, name):
 
 
 def test_files_keep_to_their_limit_and_side_files_come_along(tiny_copy, out):
-    for name in ("chat_template.jinja", "LICENSE", "pytorch_model.bin", "consolidated.safetensors", ".env"):
+    for name in ("chat_template.jinja", "LICENSE", "pytorch_model.bin", "consolidated.safetensors", "job.json"):
         (tiny_copy / name).write_text("x")
     convert(tiny_copy, out, to="safetensors", max_shard_size="140kB")
     sizes = [path.stat().st_size for path in out.glob("*.safetensors")]
     assert len(sizes) > 4 and max(sizes) <= 140_000
     names = {path.name for path in out.iterdir()}
     assert {"chat_template.jinja", "LICENSE", "tokenizer.json"} <= names
-    assert not {"pytorch_model.bin", "consolidated.safetensors", ".env"} & names
+    assert not {"pytorch_model.bin", "consolidated.safetensors", "job.json"} & names
     models.assert_same_logits(models.logits(out), models.logits(tiny_copy))
 
 

@@ -22,6 +22,7 @@ OPTIONS = {
     "head": {"target_modules": ["lm_head"]},
     "saved head and norm": {**QV, "modules_to_save": ["lm_head", "input_layernorm"]},
     "saved embedding": {**QV, "modules_to_save": ["embed_tokens"]},
+    "saved by its full name": {**QV, "modules_to_save": ["model.embed_tokens"]},
     "biases": {**QV, "bias": "all", "lora_bias": True},
 }
 
@@ -103,6 +104,12 @@ def adapter(tiny, tmp_path):
 def change_keys(adapter, rename):
     path = adapter / "adapter_model.safetensors"
     save_file({rename(key): x.clone() for key, x in load_file(path).items() if rename(key)}, path)
+
+
+def test_chat_template_of_the_adapter_wins(tiny_copy, adapter, out):
+    (tiny_copy / "chat_template.jinja").write_text("base")
+    models.write_tokenizer(adapter, 256, chat_template="tuned")
+    assert transformers.AutoTokenizer.from_pretrained(merged(tiny_copy, out, adapter)).chat_template == "tuned"
 
 
 def test_keys_with_one_level_removed(tiny, adapter, tmp_path, out):

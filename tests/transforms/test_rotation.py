@@ -68,6 +68,15 @@ def test_what_cannot_be_rotated_is_refused(tiny_copy, tmp_path):
         dist_convert.plan(tiny_copy, to="safetensors", rotate=True)
 
 
+def test_model_without_a_head_is_not_rotated_or_run_as_a_generator(tiny_copy):
+    models.change_json(tiny_copy, architectures=["LlamaForSequenceClassification"], tie_word_embeddings=True)
+    models.change_tensors(tiny_copy, {"lm_head.weight": None, "score.weight": torch.ones(2, 128)})
+    with pytest.raises(Refusal, match="hidden states"):
+        dist_convert.plan(tiny_copy, to="safetensors", rotate=True)
+    with pytest.raises(Refusal, match="classifier"):
+        dist_convert.plan(tiny_copy)
+
+
 def scheme(*apply, **settings):
     entries = [{"targets": targets, "location": location, "inverse": inverse} for targets, location, inverse in apply]
     return {"config_groups": {"r": {"type": "hadamard", "apply": entries, **settings}}}

@@ -68,7 +68,7 @@ def inexpressible(model_config: Any, longrope: str | None) -> Iterator[str]:
     if kind != "whisper" and hasattr(config, "encoder_attention_heads"):
         assumed["decoder_attention_heads"] = (config.encoder_attention_heads,)
     if kind == "falcon" and config.new_decoder_architecture:
-        assumed |= {"parallel_attn": (True,), "multi_query": _OFF, "num_ln_in_parallel_attn": (2, None)}
+        assumed |= {"parallel_attn": (True,), "num_ln_in_parallel_attn": (2, None)}
         assumed["num_kv_heads"] = tuple(range(2, config.num_attention_heads + 1))
     elif kind == "falcon" and config.parallel_attn:
         assumed["multi_query"] = (True,)

@@ -70,6 +70,8 @@ def run_loader(request: Request) -> Trace:
     stored = {name for x in checkpoint.tensors.values() for name in ops.source_names(x)}
     if lost := sorted(stored & part_of_model - used - _tied_twins(model, loaded, used)):
         problems.append(f"CTranslate2 has no place for {some(lost)}, so its results would differ")
+    if spec.name == "TransformerDecoderSpec" and not checkpoint.generates_text and "score.weight" in stored:
+        problems.append("the source is a classifier (score.weight), and CTranslate2 would run it as a text generator")
     dropped = dict.fromkeys(sorted(stored - used), "CTranslate2's model of this architecture does not use it")
     takes_mapping = hasattr(spec, "register_vocabulary_mapping")
     return Trace(spec.name, spec.revision, variables, _documents(spec), takes_mapping, dropped, notes, problems)
@@ -223,6 +225,8 @@ def _make_spec(
         model.config.normalize_before = model.config.model_type != "bart"
     if model.config.model_type == "pegasus" and not hasattr(model.config, "normalize_embedding"):
         model.config.normalize_embedding = False
+    if model.config.model_type == "falcon" and model.config.new_decoder_architecture:
+        model.config.multi_query = False  # transformers ignores it there, and the loader does not.
     if longrope == "short" and "short_factor" in (rope := getattr(model.config, "rope_parameters", None) or {}):
         rope["long_factor"] = rope["short_factor"]
     spec = loader(model, tokenizer)

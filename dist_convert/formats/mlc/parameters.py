@@ -93,7 +93,7 @@ def float_parameters(checkpoint: Checkpoint, architecture: Architecture, model: 
             key=lambda m: (m.expert, fusion.roles.index(m.role)),
         )
         role, name = members[0].role, named(f"{architecture.layer_name(layer)}.{fusion.name}")
-        segments = [size for m in members if not m.expert for size in _segments(m, architecture)]
+        segments = [size for m in members if not m.expert for size in architecture.segments(m.role, m.shape[0])]
         weight = ops.concat([checkpoint.tensors[f"{m.name}.weight"] for m in members])
         if members[0].expert is not None:
             weight = ops.reshape(weight, (architecture.experts, weight.rows // architecture.experts, weight.columns))
@@ -121,12 +121,6 @@ def float_parameters(checkpoint: Checkpoint, architecture: Architecture, model: 
             yield from fused(fusion, modules, layer)
         yield from (single(m) for m in modules if len(m.shape) == 1 and m.role is not Role.HEAD_NORM)
     yield from map(single, outer[1:])
-
-
-def _segments(module: Module, architecture: Architecture) -> tuple[int, ...]:
-    keys = architecture.kv_heads * architecture.head_dim
-    rows = module.shape[0]
-    return {Role.QKV: (rows - 2 * keys, keys, keys), Role.GATE_UP: (rows // 2, rows // 2)}.get(module.role, (rows,))
 
 
 def in_mode(parameter: Parameter, mode: Mode) -> Iterator[Parameter]:

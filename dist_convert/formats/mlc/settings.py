@@ -20,7 +20,9 @@ def _window(architecture: Architecture) -> int | None:
     """The sliding window, if any layer has one."""
     settings = architecture.settings
     if architecture.model_type.startswith("qwen"):
-        some_layer_slides = architecture.experts or settings.get("max_window_layers", 28) < architecture.layers
+        some_layer_slides = architecture.experts or settings.get("max_window_layers", 28) not in range(
+            architecture.layers, 2**31
+        )
         kinds = settings.get("layer_types")
         if not (settings.get("use_sliding_window") and ("sliding_attention" in kinds if kinds else some_layer_slides)):
             return None
@@ -51,6 +53,9 @@ def inexpressible(architecture: Architecture) -> Iterator[str]:
         }
     if kind.startswith("gemma") and not settings.get("sliding_window"):
         yield "config.json has no sliding_window, which MLC's Gemma needs"
+    for field in ("rope_theta", "rms_norm_eps"):
+        if type(settings[field]) not in (int, float):
+            yield f"config.json: {field} must be a number, and is {settings[field]!r}"
     for field, allowed in assumed.items():
         if settings.get(field) not in allowed:
             yield f"config.json sets {field} to {settings.get(field)!r}, which MLC's {kind} would ignore"
