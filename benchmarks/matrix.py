@@ -103,7 +103,7 @@ def peer_command(job, source, output):
 
 def run_ours(case, job, source, output, work):
     if case.way == "python":
-        script = "import dataclasses, json, sys, dist_convert as d; print(json.dumps(dataclasses.asdict(d.convert(**json.loads(sys.argv[1])))))"
+        script = "import json, sys, dist_convert as d; print(json.dumps(vars(d.convert(**json.loads(sys.argv[1])))))"
         return measure(
             [sys.executable, "-c", script, json.dumps({**job, "source": str(source), "output": str(output)})]
         )

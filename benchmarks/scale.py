@@ -29,8 +29,9 @@ def plans(work, store):
             plan = run.result
             print_row(
                 " ".join([name, "to", *job.values()]), f"{run.seconds:.1f} s", f"{run.peak >> 20} MiB",
-                f"{plan['bytes_read'] / 1e9:.0f} GB", f"{plan['bytes_written'] / 1e9:.0f} GB", f"{plan['busiest_share']:.2f}x",
-                f"{plan['bytes_stitched'] / plan['bytes_written']:.1%}", f"{plan['memory_per_worker'] >> 20} MiB",
+                f"{plan['bytes_read'] / 1e9:.0f} GB", f"{plan['bytes_written'] / 1e9:.0f} GB",
+                f"{plan['busiest_share']:.2f}x", f"{plan['bytes_stitched'] / plan['bytes_written']:.1%}",
+                f"{plan['memory_per_worker'] >> 20} MiB",
             )  # fmt: skip
         remove(source)
 

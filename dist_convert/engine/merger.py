@@ -16,6 +16,7 @@ from dist_convert.engine.uploader import Destination, Uploader
 from dist_convert.engine.verify import hash_ranges
 from dist_convert.engine.workspace import WORK, Workspace
 from dist_convert.errors import Failure, Refusal
+from dist_convert.formats.file_names import OPENED_FIRST
 from dist_convert.planning.blueprint import RECORD_FILE
 from dist_convert.planning.layout import LaidOut
 from dist_convert.storage.folder import Blob
@@ -23,8 +24,6 @@ from dist_convert.storage.sink import Sink, Upload
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-OPENED_FIRST = ("tensor-cache.json", "config.json", "mlc-chat-config.json", "model.bin")
-"""No loader gets anywhere without the last of these that a format has. They appear last, and go first."""
 
 
 def _in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import uuid
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dist_convert.engine.journal import Journal
 from dist_convert.engine.record import Record, read_record
 from dist_convert.errors import Failure, Refusal, some
+from dist_convert.formats.file_names import MODEL_FILE, MODEL_SIDE_FILE
 from dist_convert.storage import stores
 from dist_convert.storage.folder import WritableFolder
 from dist_convert.storage.local import LocalFolder
@@ -17,16 +17,6 @@ from dist_convert.storage.local import LocalFolder
 WORK = ".dist-convert"
 OWNER = f"{WORK}/owner"
 INTENT = f"{WORK}/commit.json"
-_MODEL_FILE = re.compile(
-    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(bin|safetensors)(\.index\.json)?|consolidated\.safetensors"
-    r"|params_shard_\d+\.bin|(tensor|ndarray)-cache(-b16)?\.json|mlc-chat-config\.json|model-metadata\.json"
-    r"|dist-convert\.(json|parquet)"
-)
-_MODEL_SIDE_FILE = re.compile(
-    r"(\w+_)?vocabulary(_\d+)?\.(json|txt)|vmap\.txt|(|adapter_|generation_|tokenizer_|(pre)?processor_)config\.json"
-    r"|tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|(special_tokens_map|added_tokens|normalizer)\.json"
-    r"|chat_template\.(json|jinja)|spiece\.model|sentencepiece\.bpe\.model|(source|target)\.spm"
-)
 
 
 class Workspace:
@@ -66,10 +56,10 @@ class Workspace:
     def replaceable(self, names: Collection[str], force: bool) -> set[str]:
         """The files that must go before `names` can appear. Refuses if that would lose anything unasked."""
         present, record, unfinished = set(self.folder.files()), self.record(), self.intent().keys()
-        weights = set(filter(_MODEL_FILE.fullmatch, present))
+        weights = set(filter(MODEL_FILE.fullmatch, present))
         old = weights | (present & {*unfinished, *(record.files if record else ())})
         if old:
-            old |= set(filter(_MODEL_SIDE_FILE.fullmatch, present))
+            old |= set(filter(MODEL_SIDE_FILE.fullmatch, present))
         if not force and (others := sorted(old - unfinished)):
             raise Refusal(
                 f"{self.folder} holds another model, or one that was changed ({some(others, 3)}); "

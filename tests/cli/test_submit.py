@@ -48,8 +48,7 @@ def test_stop_is_no_success_and_a_resubmission_resumes(address, minio, proxy, me
         wait_until(
             lambda: (
                 any('"receipts":[[' in path.read_text() for path in out.rglob("journal-*"))
-                or (process.poll()
-                and print(finish(process)))
+                or (process.poll() and print(finish(process)))
             ),
             30,
         )
