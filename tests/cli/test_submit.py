@@ -45,13 +45,7 @@ def test_stop_is_no_success_and_a_resubmission_resumes(address, minio, proxy, me
     }
     proxy.bytes_per_second, client = 3e6, JobSubmissionClient(address)
     with started("submit", "--address", address, **job) as process:
-        wait_until(
-            lambda: (
-                any('"receipts":[[' in path.read_text() for path in out.rglob("journal-*"))
-                or (process.poll() and print(finish(process)))
-            ),
-            30,
-        )
+        wait_until(lambda: any('"receipts":[[' in path.read_text() for path in out.rglob("journal-*")))
         client.stop_job(next(job.submission_id for job in client.list_jobs() if job.status == "RUNNING"))
         stopped = finish(process)
     assert stopped.returncode == 1 and "STOPPED" in stopped.stderr

@@ -34,8 +34,9 @@ def started(*arguments, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command(*arguments, "--json", **options), **pipes) as process:
         try:
-            while json.loads(process.stdout.readline() or '{"event": "error"}')["event"] == "submitted":
+            while (event := json.loads(process.stdout.readline()))["event"] == "submitted":
                 pass
+            assert event["event"] == "start" or "No space left" in event["message"], event
             yield process
         finally:
             process.kill()
