@@ -97,7 +97,7 @@ def _left_in_float(
         name
         for name in sorted({*modules, *others, head} - assigned.keys())
         if name == head
-        or (name in modules and modules[name].kind in ("Linear", "Router"))
+        or (name in modules and modules[name].kind in ("Linear", "Router", "Other"))
         or patterns.best_match(expressions, name, "")
     ]
     if not (checkpoint.architecture and checkpoint.architecture.is_multimodal):

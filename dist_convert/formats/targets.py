@@ -97,7 +97,7 @@ def assign(
             "layers; name those to quantize with --targets, such as 're:.*_proj$'"
         )
     elif not assigned and not problems:
-        problems.append("no module is left to quantize; check targets and ignore, or use --to safetensors")
+        problems.append("no linear layer is left to quantize; check targets and ignore, or choose another format")
     problems += _stacked_experts(checkpoint)
     problems += _split_partners(modules, assigned)
     problems += _misfits(checkpoint, modules, assigned, job.tensor_parallel, notes := list[str]())

@@ -18,7 +18,8 @@ _ANY_EMBEDDING = r".*(embed|wte$|wpe$|shared$|attention_bias$)"
 class Matrix(NamedTuple):
     """A module with a two-dimensional weight. `kind` is its class, as `targets` would name it."""
 
-    kind: Literal["Linear", "Embedding", "Router", "Unknown"]
+    kind: Literal["Linear", "Embedding", "Router", "Other", "Unknown"]
+    """Other is a class that no runtime quantizes, such as GPT-2's transposed Conv1D."""
     is_projection: bool = False
     """Whether it is quantized by default."""
     role: Role | None = None

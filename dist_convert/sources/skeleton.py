@@ -16,7 +16,7 @@ from dist_convert.sources.checkpoint import Checkpoint
 class SkeletonModule(NamedTuple):
     stored: str | None
     loaded: str
-    kind: Literal["Linear", "Embedding"]
+    kind: Literal["Linear", "Embedding", "Other"]
     is_head: bool
 
 
@@ -36,8 +36,9 @@ def skeleton_modules(checkpoint: Checkpoint, trust_remote_code: bool) -> Iterato
     if all(len(converter.target_patterns) == 1 for converter in converters):
         _check_complete(model, stored_as)
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
-            kind: Any = "Linear" if isinstance(module, torch.nn.Linear) else "Embedding"
+        if getattr(getattr(module, "weight", None), "ndim", 0) == 2:
+            classes = (("Linear", torch.nn.Linear), ("Embedding", torch.nn.Embedding))
+            kind: Any = next((label for label, base in classes if isinstance(module, base)), "Other")
             yield SkeletonModule(stored_as.get(f"{name}.weight"), name, kind, module is model.get_output_embeddings())
 
 

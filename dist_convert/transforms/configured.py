@@ -102,7 +102,7 @@ def _dimension(tensors: Tensors, module: str, kind: str | None, entry: Transform
 
 
 def _fuse(tensors: Tensors, module: str, kind: str, location: str, rotation: Rotation) -> None:
-    if kind == "Unknown":
+    if kind in ("Unknown", "Other"):
         raise Refusal(f"transform_config: cannot tell whether {module} is a linear layer")
     if kind != "Embedding":
         (rotate_inputs if location == "weight_input" else rotate_outputs)(tensors, module, rotation)

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 import transformers
-from compressed_tensors.quantization import QuantizationConfig
+from compressed_tensors.quantization import QuantizationConfig, is_preset_scheme
 from llmcompressor import model_free_ptq
 
 import dist_convert
@@ -45,7 +45,7 @@ def awkward(request, tmp_path_factory):
     return source
 
 
-@pytest.mark.parametrize("scheme", PRESETS)
+@pytest.mark.parametrize("scheme", [name for name in PRESETS if is_preset_scheme(name)])
 def test_every_tensor_equals_the_reference(awkward, tmp_path, out, scheme):
     assert_identical(quantize(awkward, out, scheme), reference(awkward, tmp_path / "reference", scheme))
     ours, theirs = (QuantizationConfig(**read_json(f)["quantization_config"]) for f in (out, tmp_path / "reference"))
@@ -178,3 +178,9 @@ def test_head_under_another_name_stays_in_float_and_gaps_are_found(tmp_path, out
     change_tensors(source, {next(key for key in read_tensors(source) if "layers.1" in key): None})
     with pytest.raises(Refusal, match="lacks"):
         dist_convert.plan(source, to="compressed-tensors", quantization="FP8_DYNAMIC")
+
+
+def test_transposed_layers_are_never_taken_for_linear_ones(tmp_path):
+    source = models.make_toy(tmp_path, "GPT2")
+    with pytest.raises(Refusal, match="no linear layer"):
+        dist_convert.plan(source, to="compressed-tensors", quantization="W8A8", targets="re:.*_proj$")

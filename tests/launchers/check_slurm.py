@@ -31,6 +31,7 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 """
 SESSION = """
 ip link set lo up
+ip address add 127.0.0.2/8 dev lo  # Without a second address, glibc resolves nothing for Slurm.
 slurmctld -D > slurmctld.log 2>&1 &
 slurmd -D -N localhost > slurmd.log 2>&1 &
 until sinfo -h -o %t 2>/dev/null | grep -qx idle; do sleep 1; done
