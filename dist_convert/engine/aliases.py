@@ -5,11 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 
 from dist_convert.engine.pool import Pool
 from dist_convert.engine.tasks import DigestValues
+from dist_convert.engine.threads import thread_pool
 from dist_convert.formats.draft import Tensor
 from dist_convert.graph import tiling
 from dist_convert.graph.nodes import Cast, Expr, Transpose
 
 SAMPLE_ELEMENTS = 4096
+PARALLEL_SAMPLES = 16
 Candidates = list[list[Expr]]
 
 
@@ -24,7 +26,9 @@ def find_aliases(tensors: Sequence[Tensor], pool: Pool | None) -> dict[str, str]
 
     same: dict[Expr, Expr] = {}
     if pool:
-        candidates = _split(pool, [list(group) for group in alike.values()], _sample_rows)
+        # The samples are tiny and many, so a store's latency is what they cost.
+        with thread_pool(PARALLEL_SAMPLES) as samplers:
+            candidates = _split(samplers, [list(group) for group in alike.values()], _sample_rows)
         settled = [group for group in candidates if _sample_rows(_comparable(group[0])) == _comparable(group[0]).rows]
         settled += _split(pool, [group for group in candidates if group not in settled], lambda x: x.rows)
         same = {x: group[0] for group in settled for x in group}
