@@ -76,7 +76,7 @@ def measure(command, env=None):
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         started_at = time.monotonic()
         process = psutil.Popen(list(map(str, command)), stdout=stdout, stderr=stderr, env={**os.environ, **(env or {})})
-        threading.Thread(target=watch, args=[process]).start()
+        threading.Thread(target=watch, args=[process], daemon=True).start()
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.monotonic() - started_at
         ended.set()

@@ -1,5 +1,6 @@
 """What must hold at sizes and on clusters that one machine can only imitate."""
 
+import sys
 import time
 
 import psutil
@@ -49,10 +50,10 @@ def depth(work, store):
     remove(work / "output")
 
 
-def actors(work, store, rate=1.5e6):
-    """Each connection is held to a fixed rate, so that the cores are not the limit."""
+def actors(work, store, rate=4e6):
+    """3 GB from S3 to S3. Each connection is held to 4 MB/s, so that the cores are not the limit."""
     print_header("Actors", "Data phase", "Speed-up", "Through the merger")
-    source = store.upload(synthetic.write_model(work / "wide", llama(1024, 4096, 24, 8, 8, 4096), file_bytes=10**8))
+    source = store.upload(synthetic.write_model(work / "wide", llama(2048, 8192, 23, 16, 16, 4096)))
     remove(work / "wide")
     seconds = {}
     with processes.ray_cluster(4, 4) as cluster, servers.Proxy(store.port) as proxy:
@@ -63,6 +64,7 @@ def actors(work, store, rate=1.5e6):
                 "convert", source, store.new_url(), "--json", to="safetensors", workers=count, **options
             )
             seconds[count] = measure(command).result
+            print(f"{count}: {seconds[count]}", file=sys.stderr, flush=True)
     for count, result in sorted(seconds.items()):
         ratio, share = (
             seconds[1]["data_seconds"] / result["data_seconds"],

@@ -3,8 +3,9 @@
 import bisect
 import os
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,8 +15,8 @@ from dist_convert.storage.folder import Blob
 from dist_convert.storage.local import PAGE, LocalFolder, aligned_bytes, is_cached
 from dist_convert.storage.web import HubFolder
 
-BLOCKS_AHEAD = 2
-BLOCKS_BEHIND = 3
+BLOCKS_AHEAD = 3
+BLOCKS_BEHIND = 2
 """Held beside those ahead, counted in bytes, for expressions that read several tensors in step."""
 MIN_DIRECT_BYTES = 32 << 20
 MAX_GAP = 64 << 10
@@ -49,6 +50,14 @@ def _suits_direct_reads(
         return False
     start, stop = max(runs, key=lambda run: run[1] - run[0])
     return not is_cached(descriptor, (start + stop) // 2)
+
+
+def _cut(start: int, stop: int, edges: list[int], size: int) -> Iterator[tuple[int, int]]:
+    """Cuts a run at the edges within it, and each stretch into equal blocks of at most `size`."""
+    inner = edges[bisect.bisect_right(edges, start) : bisect.bisect_left(edges, stop)]
+    for first, last in pairwise([start, *inner, stop]):
+        count = -(-(last - first) // size)
+        yield from pairwise(first + (last - first) * i // count for i in range(count + 1)) if count else ()
 
 
 class Reader:
@@ -98,9 +107,9 @@ class Reader:
                 blob, descriptor, ranges, runs
             ):
                 continue
-            self._blocks[blob] = [
-                Span(blob, at, min(at + size, end)) for begin, end in runs for at in range(begin, end, size)
-            ]
+            # A large tensor shares no block: its neighbour's turn may come long after that block is gone.
+            edges = sorted({edge for start, stop in ranges if 8 * (stop - start) >= size for edge in (start, stop)})
+            self._blocks[blob] = [Span(blob, *block) for run in runs for block in _cut(*run, edges, size)]
         order: dict[Span, None] = {}
         for blob, start, stop in spans:
             while start < stop and (block := self._block_at(blob, start)):
