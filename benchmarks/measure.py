@@ -77,7 +77,7 @@ def measure(command, env=None):
         started_at = time.monotonic()
         process = psutil.Popen(list(map(str, command)), stdout=stdout, stderr=stderr, env={**os.environ, **(env or {})})
         threading.Thread(target=watch, args=[process], daemon=True).start()
-        _, status, usage = os.wait4(process.pid, 0)
+        _, status = os.waitpid(process.pid, 0)
         seconds = time.monotonic() - started_at
         ended.set()
         stdout.seek(0)
@@ -85,8 +85,8 @@ def measure(command, env=None):
         if status:
             raise RuntimeError(f"{command} ended with {os.waitstatus_to_exitcode(status)}:\n{stderr.read()[-2000:]}")
         last = ["", *stdout.read().splitlines()][-1]
-    # Sampling can miss a short peak, which the kernel's own figure has.
-    return Run(seconds, max(peaks[0], usage.ru_maxrss << 10), peaks[1], json.loads(last) if last[:1] == "{" else {})
+    # Sampled, since the kernel's own peak for a child starts at its parent's.
+    return Run(seconds, peaks[0], peaks[1], json.loads(last) if last[:1] == "{" else {})
 
 
 def print_row(*cells):
